@@ -1,0 +1,57 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from torch_logcost import kernels
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+BACKENDS = ["interpreter"] if INTERPRETED else ["cpu", "torch_ops", *["cuda"] * torch.cuda.is_available()]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Workers share the cores, where spinning OpenMP threads would starve each other.
+    torch.set_num_threads(1)
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request, monkeypatch):
+    """Each back end in turn, as the device whose tensors reach it."""
+    if request.param == "torch_ops":
+        monkeypatch.setitem(kernels._chosen, "cpu", kernels.torch_ops)
+    if request.param == "interpreter":
+        from torch_logcost.kernels import gpu
+
+        monkeypatch.setitem(kernels._chosen, "cpu", gpu)
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "TORCH_LOGCOST_DATA" not in os.environ:
+        pytest.skip("TORCH_LOGCOST_DATA does not name a folder of public data sets")
+    return Path(os.environ["TORCH_LOGCOST_DATA"])

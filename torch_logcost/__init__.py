@@ -1,0 +1,53 @@
+"""The logistic-regression cost for PyTorch, exact and fast."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .bce import BCECost, bce_cost
+    from .logistic import logistic_cost
+    from .model_file import load_model
+    from .modules import BCECostLoss, LogisticUnit
+    from .probability import log_loss
+    from .training.fit import fit, fit_path
+    from .training.result import ConvergenceWarning, FitResult
+
+# Each name loads at its first use, so that the command's --help does not wait for torch.
+_HOMES = {
+    "BCECost": "bce",
+    "BCECostLoss": "modules",
+    "ConvergenceWarning": "training.result",
+    "FitResult": "training.result",
+    "LogisticUnit": "modules",
+    "bce_cost": "bce",
+    "fit": "training.fit",
+    "fit_path": "training.fit",
+    "load_model": "model_file",
+    "log_loss": "probability",
+    "logistic_cost": "logistic",
+}
+__all__ = [
+    "BCECost",
+    "BCECostLoss",
+    "ConvergenceWarning",
+    "FitResult",
+    "LogisticUnit",
+    "bce_cost",
+    "fit",
+    "fit_path",
+    "load_model",
+    "log_loss",
+    "logistic_cost",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,92 @@
+"""Takes NumPy arrays and sparse matrices as tensors, sharing their memory where torch can."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    """A tensor as it is; a SciPy sparse matrix as a CSR tensor; anything else through NumPy."""
+    if isinstance(value, Tensor):
+        return value
+    if hasattr(value, "tocsr"):
+        matrix = value.tocsr()
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        return csr(*(as_tensor(name, part) for part in (matrix.indptr, matrix.indices, matrix.data)), matrix.shape)
+    array = as_array(name, value)
+    if not is_shareable(array):
+        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    if not array.flags.writeable:
+        array = np.asarray(_WritableView(array))
+    return torch.from_numpy(array)
+
+
+class _WritableView:
+    """torch warns that it cannot protect read-only memory. We only read it, so the warning is noise."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.base = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; fill them or drop their rows")
+    array = np.asarray(value)
+    if array.dtype.kind == "O":  # a data frame whose columns differ in type
+        with contextlib.suppress(TypeError, ValueError):
+            array = array.astype(np.float64)
+    if array.dtype.kind not in "biuf" or array.itemsize > 8:
+        raise TypeError(f"{name} must hold real numbers, but its dtype is {array.dtype}")
+    return array
+
+
+def is_shareable(array: np.ndarray) -> bool:
+    return array.dtype.isnative and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+
+
+def csr(starts: Tensor, columns: Tensor, values: Tensor, shape: Any) -> Tensor:
+    with _without_beta_warning():
+        return torch.sparse_csr_tensor(starts, columns, values, shape, device=values.device, check_invariants=False)
+
+
+def as_csr(matrix: Tensor) -> Tensor:
+    """A sparse matrix in CSR form; a dense one as it is."""
+    if matrix.layout in (torch.strided, torch.sparse_csr):
+        return matrix
+    with _without_beta_warning():
+        return matrix.to_sparse_csr()
+
+
+def _without_beta_warning() -> Any:
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
+
+
+def row_range(matrix: Tensor, start: int, stop: int) -> Tensor:
+    """matrix[start:stop] as a view, which torch does not offer for CSR."""
+    if matrix.layout == torch.strided:
+        return matrix[start:stop]
+    if start == 0 and stop >= matrix.shape[0]:
+        return matrix
+    starts = matrix.crow_indices()[start : stop + 1]
+    entries = slice(int(starts[0]), int(starts[-1]))
+    shape = (len(starts) - 1, matrix.shape[1])
+    return csr(starts - starts[0], matrix.col_indices()[entries], matrix.values()[entries], shape)
+
+
+def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
+    """The chosen rows, dense. Callers keep the choice small."""
+    if matrix.layout == torch.strided:
+        return matrix.index_select(0, rows) if matrix.stride(1) == 1 else matrix[rows]
+    starts = matrix.crow_indices()[rows].long()
+    counts = matrix.crow_indices()[rows + 1] - starts
+    owner = torch.repeat_interleave(counts)
+    entries = torch.arange(len(owner), device=rows.device) + (starts - counts.cumsum(0) + counts)[owner]
+    taken = matrix.values().new_zeros((len(rows), matrix.shape[1]))
+    return taken.index_put_((owner, matrix.col_indices()[entries].long()), matrix.values()[entries])

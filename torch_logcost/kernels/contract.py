@@ -1,0 +1,72 @@
+"""What a back end provides, and the values that pass through it."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+ROUNDING_ULPS = 4
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The one dtype rule: the logits' dtype, but at least float32."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def target_slack(target: torch.dtype, logits: torch.dtype) -> float:
+    """How far outside [0, 1] rounding may have put a target."""
+    if target == torch.bfloat16:
+        return ROUNDING_ULPS * 2.0**-7
+    if target == torch.float16:
+        return ROUNDING_ULPS * 2.0**-10
+    return ROUNDING_ULPS * (2.0**-52 if target == logits == torch.float64 else 2.0**-23)
+
+
+class Batch(NamedTuple):
+    """The inputs of the elementwise loss. Each tensor broadcasts to the logits' shape."""
+
+    logits: Tensor
+    target: Tensor
+    weight: Tensor | None = None
+    pos_weight: Tensor | None = None
+    mask: Tensor | None = None
+    smoothing: float | None = None
+
+
+class Backend(Protocol):
+    """Sums come back unscaled, in float64 where the device has it; from the CPU, as Python floats."""
+
+    def elementwise(
+        self, batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None
+    ) -> Tensor | float:
+        """The sum of the losses. Fills `losses`, and `slopes` with scale · dL/dz.
+
+        The outputs are laid out as `torch.empty_like(batch.logits)` is, and may be the logits themselves.
+        """
+
+    def rescale(self, batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor) -> None:
+        """Turns slopes that were made with `scale` into those for scale · upstream, a single number."""
+
+    def add_up(self, values: Tensor) -> Tensor | float:
+        """The sum of a mask or of sample weights."""
+
+    def linear(
+        self,
+        X: Tensor,
+        y: Tensor,
+        weight: Tensor | None,
+        w: Tensor,
+        b: Tensor | float,
+        shift: Tensor | None,
+        slopes: Tensor | None,
+        differentiate: bool,
+    ) -> tuple[Tensor | float, Tensor | None]:
+        """The sum of the losses at the logits (X − shift)·w + b, and its gradient in (w, b).
+
+        X is (m, n), dense or CSR. The work is in w's dtype. Fills `slopes` with each row's dL/dz.
+        """
+
+    def products(
+        self, X: Tensor, shift: Tensor | None, plain: Tensor, squared: Tensor | None, transposed: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """A·plain and A²·squared, where A is X − shift or its transpose and A² squares each entry."""

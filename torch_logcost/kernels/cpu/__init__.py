@@ -1,0 +1,13 @@
+"""The CPU back end: numba kernels on SIMD vectors, run by torch's threads."""
+
+from numba import config
+
+from .elementwise import add_up, elementwise, rescale
+from .linear import linear, products
+from .memory import HAS_FLOAT16
+
+__all__ = ["add_up", "elementwise", "is_usable", "linear", "products", "rescale"]
+
+
+def is_usable() -> bool:
+    return HAS_FLOAT16 and not config.DISABLE_JIT

@@ -1,0 +1,138 @@
+"""One pass over the logits gives the losses, their sum and their slopes, with every option."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from numba.extending import overload
+from torch import Tensor
+
+from ..contract import Batch, target_slack
+from ..layout import output_order, walk
+from .launch import Kernel
+from .memory import advance, load, load_spread, register, scratch, store
+from .simd import first, inline, length, repeat, total
+from .vector_formula import example, loss, slope
+
+BLOCK = 1024  # elements that are summed in the working precision, and staged at a time
+TASK = 8 * BLOCK
+STAGE = BLOCK + 16  # a staged run may write one register past its end
+INTERLEAVE = 2
+
+
+@inline
+def _gather(operand: Any, start: int, count: int, like: Any, stage: Any) -> Any:
+    """Copies a block of a `Strided` operand to `stage`, one run of its innermost dimension at a time."""
+    rows, position = divmod(start, operand.inner)
+    outer, middle = divmod(rows, operand.middle)
+    done = 0
+    while done < count:
+        run = min(operand.inner - position, count - done)
+        offset = outer * operand.outer_step + middle * operand.middle_step + position * operand.step
+        source = advance(operand.data, offset)
+        if operand.step == 1:
+            for i in range(0, run, length(like)):
+                store(stage, done + i, BLOCK, load(source, i, run - i, like))
+        else:
+            for i in range(0, run, 1 if operand.step else length(like)):
+                store(stage, done + i, BLOCK, load_spread(advance(source, i * operand.step), 1, like, 1))
+        done, position, middle = done + run, 0, middle + 1
+        if middle == operand.middle:
+            middle, outer = 0, outer + 1
+    return stage
+
+
+def _block(operand: Any, start: int, count: int, like: Any, stage: Any) -> Any:
+    """A pointer to the operand's elements from `start` on, in a row."""
+
+
+@overload(_block, strict=False, jit_options={"forceinline": True, "error_model": "numpy"})
+def _choose_block(operand: Any, start: Any, count: Any, like: Any, stage: Any) -> Any:
+    if isinstance(operand, types.BaseTuple):
+        return _gather
+    return lambda operand, start, count, like, stage: advance(operand, start)
+
+
+@Kernel
+def _elementwise(
+    task: int,
+    size: int,
+    precision: Any,
+    logits: Any,
+    target: Any,
+    weight: Any,
+    pos_weight: Any,
+    mask: Any,
+    smoothing: Any,
+    slack: float,
+    scale: Any,
+    losses: Any,
+    slopes: Any,
+) -> float:
+    narrow = register(precision)
+    like = repeat(narrow, INTERLEAVE)
+    result = 0.0
+    for start in range(task * TASK, min((task + 1) * TASK, size), BLOCK):
+        count = min(BLOCK, size - start)
+        zs = _block(logits, start, count, narrow, scratch(like, STAGE))
+        ys = _block(target, start, count, narrow, scratch(like, STAGE))
+        weights = _block(weight, start, count, narrow, scratch(like, STAGE))
+        pos_weights = _block(pos_weight, start, count, narrow, scratch(like, STAGE))
+        masks = _block(mask, start, count, narrow, scratch(like, STAGE))
+        scales = _block(scale, start, count, narrow, scratch(like, STAGE))
+        sums = like
+        for i in range(0, count, length(like)):
+            left = count - i
+            terms = example(
+                load(zs, i, left, like),
+                load(ys, i, left, like),
+                load(weights, i, left, like),
+                load(pos_weights, i, left, like),
+                load(masks, i, left, like),
+                smoothing,
+                slack,
+            )
+            values = loss(*terms)
+            sums += first(values, left)
+            store(slopes, start + i, left, slope(*terms) * load(scales, i, left, like))
+            store(losses, start + i, left, values)
+        result += total(sums)
+    return result
+
+
+def elementwise(batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None) -> float:
+    logits, target, weight, pos_weight, mask, smoothing = batch
+    order = output_order(logits, losses, slopes)
+    size = logits.numel()
+    return _elementwise(
+        -(-size // TASK),
+        size,
+        logits,
+        walk(logits, order),
+        walk(target, order),
+        walk(weight, order),
+        walk(pos_weight, order),
+        walk(mask, order),
+        smoothing,
+        target_slack(target.dtype, logits.dtype),
+        walk(scale, order),
+        losses,
+        slopes,
+    )
+
+
+def rescale(batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor) -> None:
+    factor = upstream.item()
+    if factor == 1:
+        return
+    if slopes.element_size() >= 4:
+        slopes.mul_(factor)
+    else:  # rounded to 16 bits, the slopes may have lost what a loss scale is there to keep
+        elementwise(batch, scale * factor, None, slopes)
+
+
+def add_up(values: Tensor) -> float:
+    """In NumPy, whose order of addition does not depend on the thread count."""
+    array = values.detach().numpy()
+    return float(np.count_nonzero(array) if values.dtype == torch.bool else array.sum())

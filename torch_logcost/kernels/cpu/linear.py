@@ -1,0 +1,134 @@
+"""Passes over a matrix, a cache-sized block of rows at a time, so that it is read from memory once."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import torch_ops
+from ..contract import target_slack
+from .launch import Kernel
+from .matrices import MAX_BLOCK, describe, times, times_transposed
+from .memory import advance, load, register, scratch, store
+from .simd import first, inline, length, repeat, total
+from .vector_formula import example, loss, slope
+
+MAX_TASKS = 128
+TASK_ENTRIES = 2**14
+
+
+@inline
+def _rows_of(task: int, plan: Any) -> range:
+    return range(task * plan.task_rows, min((task + 1) * plan.task_rows, plan.rows), plan.block_rows)
+
+
+@Kernel
+def _linear(
+    task: int, plan: Any, X: Any, y: Any, weight: Any, slack: float, w: Any, b: float, shift: Any, slopes: Any, gradients: Any
+) -> float:
+    like = repeat(register(w), 2)
+    block = scratch(w, MAX_BLOCK)
+    gradient = advance(gradients, task * (X.columns + 1))
+    result = 0.0
+    for start in _rows_of(task, plan):
+        count = min(plan.block_rows, plan.rows - start)
+        for i in range(0, count, length(like)):
+            store(block, i, MAX_BLOCK, like)
+        times(X, start, count, shift, False, w, block)
+        loss_sums, slope_sums = like, like
+        for i in range(0, count, length(like)):
+            row, left = start + i, count - i
+            logits = load(block, i, MAX_BLOCK, like) + b
+            terms = example(
+                logits, load(y, row, left, like), load(weight, row, left, like), None, None, None, slack
+            )
+            values = first(slope(*terms), left)
+            loss_sums += first(loss(*terms), left)
+            slope_sums += values
+            store(block, i, MAX_BLOCK, values)
+            store(slopes, row, left, values)
+        result += total(loss_sums)
+        if gradients is not None:
+            times_transposed(X, start, count, shift, False, block, gradient)
+            gradient[X.columns] += total(slope_sums)
+    return result
+
+
+@Kernel
+def _row_products(task: int, plan: Any, X: Any, shift: Any, plain: Any, squared: Any, powers: int, out: Any) -> float:
+    for start in _rows_of(task, plan):
+        count = min(plan.block_rows, plan.rows - start)
+        for power in range(powers):
+            times(X, start, count, shift, power == 1, squared if power else plain, advance(out, power * plan.rows + start))
+    return 0.0
+
+
+@Kernel
+def _column_products(task: int, plan: Any, X: Any, shift: Any, plain: Any, squared: Any, powers: int, out: Any) -> float:
+    for start in _rows_of(task, plan):
+        count = min(plan.block_rows, plan.rows - start)
+        for power in range(powers):
+            vector = advance(squared if power else plain, start)
+            times_transposed(X, start, count, shift, power == 1, vector, advance(out, (task * powers + power) * X.columns))
+    return 0.0
+
+
+class _Plan(NamedTuple):
+    rows: int
+    task_rows: int
+    block_rows: int
+
+
+def _split(X: Tensor, block_rows: int) -> tuple[int, _Plan]:
+    """Tasks in a power of two, which threads share evenly. Each has a gradient of its own to outweigh."""
+    m, n = X.shape
+    entries = X.values().numel() if X.layout == torch.sparse_csr else m * n
+    wanted = max(1, min(MAX_TASKS, (entries + 16 * m) // max(TASK_ENTRIES, 48 * n)))
+    task_rows = -(-m // (1 << wanted.bit_length() - 1))
+    block_rows = min(block_rows, -(-max(task_rows, 1) // 8) * 8)
+    task_rows = max(1, -(-task_rows // block_rows)) * block_rows
+    return -(-m // task_rows), _Plan(m, task_rows, block_rows)
+
+
+def _flat(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.contiguous()
+
+
+def linear(
+    X: Tensor, y: Tensor, weight: Tensor | None, w: Tensor, b: Tensor | float, shift: Tensor | None, slopes: Tensor | None, differentiate: bool
+) -> tuple[Tensor | float, Tensor | None]:
+    described = describe(X)
+    if described is None:
+        return torch_ops.linear(X, y, weight, w, b, shift, slopes, differentiate)
+    matrix, block_rows = described
+    tasks, plan = _split(X, block_rows)
+    gradients = w.new_zeros((tasks, X.shape[1] + 1), dtype=torch.float64) if differentiate else None
+    slack = target_slack(y.dtype, w.dtype)
+    result = _linear(tasks, plan, matrix, _flat(y), _flat(weight), slack, _flat(w), float(b), shift, slopes, gradients)
+    return result, None if gradients is None else _add_tasks(gradients)
+
+
+def _add_tasks(partial: Tensor) -> Tensor:
+    """In NumPy, whose order of addition does not depend on the thread count."""
+    if len(partial) == 1:
+        return partial[0]
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(partial.numpy().sum(0))
+
+
+def products(
+    X: Tensor, shift: Tensor | None, plain: Tensor, squared: Tensor | None, transposed: bool
+) -> tuple[Tensor, Tensor | None]:
+    described = describe(X)
+    if described is None:
+        return torch_ops.products(X, shift, plain, squared, transposed)
+    matrix, block_rows = described
+    tasks, plan = _split(X, block_rows)
+    powers = 1 if squared is None else 2
+    out = plain.new_zeros((tasks, powers, X.shape[1]) if transposed else (powers, X.shape[0]))
+    kernel = _column_products if transposed else _row_products
+    kernel(tasks, plan, matrix, shift, _flat(plain), _flat(plain if squared is None else squared), powers, out)
+    if transposed:
+        out = _add_tasks(out)
+    return out[0], None if squared is None else out[1]

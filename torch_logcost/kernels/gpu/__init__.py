@@ -1,0 +1,19 @@
+"""The CUDA back end: Triton kernels. Nothing here waits for the device, and no sum uses atomics."""
+
+import os
+import shutil
+
+import torch
+
+from ..torch_ops import add_up, products
+from .elementwise import elementwise, rescale
+from .linear import linear
+
+__all__ = ["add_up", "elementwise", "is_usable", "linear", "products", "rescale"]
+
+
+def is_usable() -> bool:
+    """Triton needs an NVIDIA Ampere card or newer, and a C compiler for its launcher."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    majors = [torch.cuda.get_device_capability(card)[0] for card in range(torch.cuda.device_count())]
+    return bool(compiler) and torch.version.hip is None and min(majors, default=0) >= 8

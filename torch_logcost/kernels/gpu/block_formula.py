@@ -1,0 +1,64 @@
+"""The formula, compiled for Triton's blocks."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ... import formula
+from .. import elementary
+from ..portable import rebind
+
+
+@triton.jit
+def _where(condition: tl.tensor, if_true: tl.tensor, if_false: tl.tensor) -> tl.tensor:
+    """Looked up at each call, because the interpreter replaces it."""
+    return tl.where(condition, if_true, if_false)
+
+
+@triton.jit
+def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Triton's `/` is approximate in float32."""
+    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
+
+
+@triton.jit
+def _low_bits_as_exponent(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float32:  # noqa: SIM108
+        bits = x.to(tl.int32, bitcast=True) << 23
+    else:
+        bits = x.to(tl.int64, bitcast=True) << 52
+    return bits.to(x.dtype, bitcast=True)
+
+
+# Triton evaluates annotations, and takes only its own types there.
+_PRIMITIVES: dict[str, Any] = dict.fromkeys(["Any", "Tensor", "MaybeTensor", "MaybeFloat"], tl.tensor)
+_PRIMITIVES |= {"tl": tl, "where": _where, "divide": _divide}
+_single, _double = (
+    rebind(
+        elementary,
+        triton.jit,
+        tl.constexpr,
+        variant=str(bits),
+        unrolled=range if triton.knobs.runtime.interpret else tl.static_range,
+        low_bits_as_exponent=_low_bits_as_exponent,
+        **_PRIMITIVES,
+        **elementary.constants(bits),
+    )
+    for bits in (32, 64)
+)
+_exp32, _exp64, _log1p32, _log1p64 = _single.exp, _double.exp, _single.log1p, _double.log1p
+
+
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    return _exp32(x) if x.dtype == tl.float32 else _exp64(x)
+
+
+@triton.jit
+def _log1p(x: tl.tensor) -> tl.tensor:
+    return _log1p32(x) if x.dtype == tl.float32 else _log1p64(x)
+
+
+_compiled = rebind(formula, triton.jit, tl.constexpr, exp=_exp, log1p=_log1p, **_PRIMITIVES)
+example, loss, slope = _compiled.example, _compiled.loss, _compiled.slope

@@ -1,0 +1,99 @@
+"""The back end in plain torch ops: any device, and differentiable by torch itself."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .. import formula
+from .contract import Batch, target_slack, working_dtype
+
+CHUNK_ENTRIES = 2**19
+
+
+def terms(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The batch as the arguments of `formula.loss` and `formula.slope`, in the working dtype."""
+    dtype = working_dtype(batch.logits.dtype)
+    weight = None if batch.weight is None else batch.weight.to(dtype)
+    pos_weight = None if batch.pos_weight is None else batch.pos_weight.to(dtype)
+    slack = target_slack(batch.target.dtype, dtype)
+    return formula.example(
+        batch.logits.to(dtype), batch.target.to(dtype), weight, pos_weight, batch.mask, batch.smoothing, slack
+    )
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
+def add_up(values: Tensor) -> Tensor:
+    """torch adds in a tree, so float32 terms need no wider accumulator."""
+    return values.sum().to(torch.promote_types(values.dtype, widest_dtype(values.device)))
+
+
+def elementwise(batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None) -> Tensor:
+    arguments = terms(batch)
+    values = formula.loss(*arguments)
+    if slopes is not None:
+        slopes.copy_(formula.slope(*arguments) * scale)
+    if losses is not None:
+        losses.copy_(values)
+    return add_up(values)
+
+
+def rescale(batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor) -> None:
+    if slopes.element_size() >= 4:
+        slopes.mul_(upstream)
+    else:  # rounded to 16 bits, the slopes may have lost what a loss scale is there to keep
+        elementwise(batch, scale * upstream, None, slopes)
+
+
+def _chunks(X: Tensor, shift: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of rows of X − shift in `dtype`, so that X is never copied whole."""
+    if X.layout == torch.sparse_csr:
+        yield slice(None), X.to(dtype)
+        return
+    step = max(1, chunk_entries(X.device) // max(1, X.shape[1]))
+    for start in range(0, len(X), step):
+        rows = slice(start, start + step)
+        yield rows, X[rows].to(dtype) if shift is None else X[rows] - shift
+
+
+def chunk_entries(device: torch.device) -> int:
+    """Enough to stay in a CPU's cache, or to keep an accelerator busy."""
+    return CHUNK_ENTRIES if device.type == "cpu" else 64 * CHUNK_ENTRIES
+
+
+def linear(
+    X: Tensor, y: Tensor, weight: Tensor | None, w: Tensor, b: Tensor | float, shift: Tensor | None, slopes: Tensor | None, differentiate: bool
+) -> tuple[Tensor | float, Tensor | None]:
+    gradient = w.new_zeros(len(w) + 1, dtype=torch.promote_types(w.dtype, widest_dtype(w.device)))
+    total = gradient.new_zeros(())
+    for rows, chunk in _chunks(X, shift, w.dtype):
+        logits = _times(chunk, w) + b
+        total += elementwise(Batch(logits, y[rows], None if weight is None else weight[rows]), 1.0, None, logits)
+        if slopes is not None:
+            slopes[rows] = logits
+        if differentiate:
+            gradient[:-1] += _times(chunk.t(), logits)
+            gradient[-1] += logits.sum()
+    return total, gradient if differentiate else None
+
+
+def _times(matrix: Tensor, vector: Tensor) -> Tensor:
+    """Autocast leaves `mv` with `out` in full precision."""
+    return torch.mv(matrix, vector, out=vector.new_empty(matrix.shape[0]))
+
+
+def products(
+    X: Tensor, shift: Tensor | None, plain: Tensor, squared: Tensor | None, transposed: bool
+) -> tuple[Tensor, Tensor | None]:
+    out = plain.new_zeros(2, X.shape[transposed])
+    for rows, chunk in _chunks(X, shift, plain.dtype):
+        for power, vector in enumerate([plain] if squared is None else [plain, squared]):
+            entries = chunk * chunk if power else chunk
+            if transposed:
+                out[power] += _times(entries.t(), vector[rows])
+            else:
+                out[power, rows] = _times(entries, vector)
+    return out[0], None if squared is None else out[1]
