@@ -51,6 +51,7 @@ for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
     gpu.linear(X, y[:, 0] > 0, y[:, 0].double(), w, 0.5, w, w.new_empty(64), True)
 huge = torch.zeros(1).expand(2**16, 2**16)
 bce_cost(huge, huge)
+assert "%size: i64" in list(compiled.values())[-1].asm["ttir"]
 
 for binary in compiled.values():
     assert binary.asm["cubin"]

@@ -3,6 +3,7 @@
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,12 +71,12 @@ def _broadcastable(name: str, value: Tensor, logits: Tensor) -> Tensor:
     return value
 
 
-def refuse(name: str, values: Tensor, bad: Tensor, rule: str) -> None:
+def refuse(name: str, values: Tensor, bad: Tensor, rule: str, first_row: int = 0) -> None:
     """Raises for the first of `values` that `bad` marks, if there is one."""
     if bad.any():
-        place = torch.unravel_index(bad.flatten().byte().argmax(), bad.shape)
-        index = ", ".join(str(int(i)) for i in place)
-        raise ValueError(f"{name} must {rule}, but {name}[{index}] is {values[place].item():g}")
+        place = [int(i) for i in np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)]
+        index = [place[0] + first_row, *place[1:]] if place else ""
+        raise ValueError(f"{name} must {rule}, but {name}{index} is {values[tuple(place)].item():.9g}")
 
 
 def explain_nan(total: Tensor | float, target: Tensor, dtype: torch.dtype, mask: Tensor | None = None) -> None:

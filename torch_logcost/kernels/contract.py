@@ -63,7 +63,8 @@ class Backend(Protocol):
     ) -> tuple[Tensor | float, Tensor | None]:
         """The sum of the losses at the logits (X − shift)·w + b, and its gradient in (w, b).
 
-        X is (m, n), dense or CSR. The work is in w's dtype. Fills `slopes` with each row's dL/dz.
+        X is (m, n), dense or CSR, where the shift applies to stored entries alone. The work is in
+        w's dtype. Fills `slopes` with each row's dL/dz.
         """
 
     def products(

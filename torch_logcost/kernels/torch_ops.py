@@ -51,7 +51,10 @@ def rescale(batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tenso
 def _chunks(X: Tensor, shift: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Runs of rows of X − shift in `dtype`, so that X is never copied whole."""
     if X.layout == torch.sparse_csr:
-        yield slice(None), X.to(dtype)
+        X = X.to(dtype, copy=shift is not None)
+        if shift is not None:
+            X.values().sub_(shift[X.col_indices()])
+        yield slice(None), X
         return
     step = max(1, chunk_entries(X.device) // max(1, X.shape[1]))
     for start in range(0, len(X), step):

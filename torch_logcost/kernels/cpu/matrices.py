@@ -7,6 +7,7 @@ block is a row-major one transposed, so the two dense routines swap roles.
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numba.extending import overload, register_jitable
 from torch import Tensor
@@ -93,18 +94,23 @@ class ColumnMajor(NamedTuple):
         _dot_rows(advance(X.data, start), X.stride, X.columns, count, None, shift, squared, vector, out, advance(X.data, start + count + HEIGHT // 2 * X.stride))
 
 
+@inline
+def _stored(X: Any, k: int, shift: Any, squared: bool) -> float:
+    entry = np.float64(X.data[k])
+    if shift is not None:
+        entry -= shift[X.indices[k]]
+    return entry * entry if squared else entry
+
+
 @register_jitable(fastmath={"reassoc", "contract"})
-def _sparse_dot(X: Any, row: int, squared: bool, vector: Any) -> float:
+def _sparse_dot(X: Any, row: int, shift: Any, squared: bool, vector: Any) -> float:
     result = 0.0
     for k in range(X.starts[row], X.starts[row + 1]):
-        entry = float(X.data[k])
-        result += (entry * entry if squared else entry) * vector[X.indices[k]]
+        result += _stored(X, k, shift, squared) * vector[X.indices[k]]
     return result
 
 
 class Csr(NamedTuple):
-    """Takes no shift, which would fill it in."""
-
     data: Any
     starts: Any
     indices: Any
@@ -112,14 +118,13 @@ class Csr(NamedTuple):
 
     def times(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
         for row in range(count):
-            out[row] += _sparse_dot(X, start + row, squared, vector)
+            out[row] += _sparse_dot(X, start + row, shift, squared, vector)
 
     def times_transposed(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
         for row in range(count):
             factor = vector[row]
             for k in range(X.starts[start + row], X.starts[start + row + 1]):
-                entry = float(X.data[k])
-                out[X.indices[k]] += (entry * entry if squared else entry) * factor
+                out[X.indices[k]] += _stored(X, k, shift, squared) * factor
 
 
 def _by_format(method: str) -> Any:
@@ -135,7 +140,7 @@ def _by_format(method: str) -> Any:
 
 times, times_transposed = _by_format("times"), _by_format("times_transposed")
 
-import os
+
 def describe(X: Tensor) -> tuple[Any, int] | None:
     """X for the kernels, and how many of its rows stay in cache. None if neither axis is contiguous."""
     n = X.shape[1]
@@ -147,7 +152,7 @@ def describe(X: Tensor) -> tuple[Any, int] | None:
     row_step, column_step = X.stride()
     row_bytes = max(n, 1) * X.element_size()
     if row_step == 1 and (column_step != 1 or n == 1):
-        return ColumnMajor(X, column_step, n), min(MAX_BLOCK, max(64, int(os.environ.get("CB",2**18)) // row_bytes // 64 * 64))
+        return ColumnMajor(X, column_step, n), min(MAX_BLOCK, max(256, 2**20 // row_bytes // 64 * 64))
     if column_step == 1 or n <= 1:
-        return RowMajor(X, row_step, n), min(256, max(int(os.environ.get("RM",16)), int(os.environ.get("RB",2**13)) // row_bytes // 32 * 32))
+        return RowMajor(X, row_step, n), min(256, max(16, 2**14 // row_bytes // 32 * 32))
     return None

@@ -28,7 +28,7 @@ def _load(data: tl.tensor, steps: tl.tensor, index: tl.tensor, inside: tl.tensor
 
 @triton.jit
 def _elementwise(
-    size: int,
+    size: tl.tensor,  # as `int`, Triton would cut it to 32 bits
     logits: tl.tensor,
     logit_steps: tl.tensor,
     target: tl.tensor,

@@ -18,10 +18,10 @@ ENOUGH_PROGRAMS = 1024
 @triton.jit
 def _linear(
     X: tl.tensor,
-    m: int,
-    n: int,
-    row_step: int,
-    column_step: int,
+    m: tl.tensor,
+    n: tl.tensor,
+    row_step: tl.tensor,
+    column_step: tl.tensor,
     y: tl.tensor,
     weight: tl.tensor,
     w: tl.tensor,

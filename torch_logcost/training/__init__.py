@@ -1,0 +1,1 @@
+"""Finds the minimum of J: `fit` and what it is made of."""

@@ -1,0 +1,51 @@
+"""The processes that share one fit. Without a process group, each exchange gives back what it got."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+Value = TypeVar("Value")
+
+
+class Team:
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self._group = group
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self._device = torch.device("cpu")
+        if group is not None and dist.get_backend(group) == "nccl":
+            self._device = device if device.type == "cuda" else torch.device("cuda")
+
+    def add(self, values: np.ndarray) -> np.ndarray:
+        return self._exchange(values, lambda tensor: dist.all_reduce(tensor, group=self._group))
+
+    def agree(self, values: np.ndarray) -> np.ndarray:
+        """The first rank's values. Ranks that round differently would otherwise branch apart, and hang."""
+        return self._exchange(values, lambda tensor: dist.broadcast(tensor, group_src=0, group=self._group))
+
+    def _exchange(self, values: np.ndarray, collective: Callable[[torch.Tensor], Any]) -> np.ndarray:
+        if self._group is None:
+            return values
+        tensor = torch.from_numpy(np.ascontiguousarray(values)).to(self._device)
+        collective(tensor)
+        return tensor.cpu().numpy()
+
+    def gather(self, compute: Callable[[], Value]) -> list[Value]:
+        """Every rank's result of `compute`. If it raises on one rank, this raises on all."""
+        if self._group is None:
+            return [compute()]
+        try:
+            mine: Any = compute()
+        except Exception as error:
+            kind = next((kind for kind in (ValueError, TypeError) if isinstance(error, kind)), RuntimeError)
+            mine = kind(f"rank {self.rank}: {error}")
+        everyone: list[Any] = [None] * dist.get_world_size(self._group)
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
+            dist.all_gather_object(everyone, mine, group=self._group)
+        for result in everyone:
+            if isinstance(result, Exception):
+                raise result
+        return everyone
