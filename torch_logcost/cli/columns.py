@@ -64,7 +64,7 @@ def to_numpy(column: Any, dtype: type, missing: float) -> np.ndarray:
     """Through DLPack: pyarrow's own conversion loads pandas, which takes longer than the copy."""
     if column.null_count:
         column = column.fill_null(missing)
-    return np.concatenate([np.empty(0, dtype), *(np.from_dlpack(chunk) for chunk in column.chunks)], dtype=dtype)
+    return np.concatenate([np.empty(0, dtype), *map(np.from_dlpack, column.chunks)], dtype=dtype)
 
 
 def looks_numeric(table: Table, name: str) -> bool:

@@ -112,8 +112,11 @@ def main(arguments: Sequence[str] | None = None, default_solver: str = "auto") -
 
 
 def run(arguments: Sequence[str] | None = None, default_solver: str = "auto") -> NoReturn:
-    """`main` as a whole process, which is too short-lived to gain from collecting cycles."""
-    gc.disable()
+    """`main` as a whole process, whose settings are ours to choose."""
+    gc.disable()  # the process is too short-lived to gain from collecting cycles
+    sys.setswitchinterval(2e-4)  # the reading thread must not wait behind the imports
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own pool keeps what was freed
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and we hardly use it
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = main(arguments, default_solver)
     gc.freeze()

@@ -31,10 +31,8 @@ def train(options: Namespace) -> int:
         from .scores import score
 
         if not reading.done():
-            score(np.zeros(1), np.zeros(1), None)
+            score(np.zeros(1), np.zeros(1), None)  # loads numba
         data = reading.result()
-    if options.file is None and not options.json:
-        say("No FILE given: using the Wisconsin Diagnostic Breast Cancer data (UCI, CC BY 4.0).")
     if data.dropped_rows:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in data.missing.items())
         say(f"Dropped {data.dropped_rows:,} rows for missing values: {counts}.")
@@ -70,6 +68,8 @@ def train(options: Namespace) -> int:
         from .plots import draw
 
         draw(options.plot, report, logits, held if held.any() else ~held)
+    if options.file is None and not options.json:
+        print("Data: Wisconsin Diagnostic Breast Cancer (UCI, CC BY 4.0).")
     print(shown, flush=True)
     return 0 if converged else NOT_CONVERGED
 

@@ -1,0 +1,61 @@
+"""Times torch_logcost against the fastest peer, side by side in one run, and prints Markdown tables."""
+
+import argparse
+import importlib.metadata
+import platform
+import re
+import warnings
+from pathlib import Path
+
+import torch
+from benchmarks import costs, fits, processes
+
+SECTIONS = {
+    "cost": costs.elementwise,
+    "options": costs.options,
+    "linear": costs.linear,
+    "labels": costs.many_labels,
+    "small": costs.small_and_odd,
+    "fit": fits.dense,
+    "shapes": fits.shapes,
+    "path": fits.path,
+    "sparse": fits.sparse,
+    "command": processes.command,
+    "start": processes.first_call,
+    "ranks": processes.ranks,
+}
+ON_A_GPU = ["cost", "options", "linear", "labels", "small"]
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{model[1] if model else platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"there is no section {', '.join(unknown)}")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.exit(1, "error: torch sees no GPU\n")
+    warnings.simplefilter("ignore")  # peers warn at the loose tolerances that are tried for them
+    torch.set_num_threads(options.threads)
+    device = torch.device(options.device)
+    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    versions = [f"{name} {installed[name]}" for name in ("torch", "numba", "triton", "numpy", "scikit-learn", "glum", "pandas") if name in installed]
+    print(f"{hardware(device)}, {options.threads} threads, Python {platform.python_version()}, {', '.join(versions)}")
+    for name in options.sections or (ON_A_GPU if options.device == "cuda" else SECTIONS):
+        print(f"\n### {SECTIONS[name].__doc__}\n")
+        torch.manual_seed(0)
+        SECTIONS[name](device)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""`fit` against each peer at its fastest tolerance, dtype and thread count that reaches the optimum."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
+
+from torch_logcost import fit, fit_path
+
+from .timing import Work, duration, extra_mebibytes, header, race, ratio, row, seconds
+
+ACCURACY = 1e-6
+OUR_TOL = 3e-7
+TOLERANCES = [1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10]
+COLUMNS = ("Rows × columns", "Ours", "Fastest peer", "Its settings", "Ratio", "Ratio at our default `tol`", "The same, float64")
+Solver = Callable[[Any, np.ndarray, list[float], float], list[tuple[np.ndarray, float]]]
+
+
+def correlated(m: int, n: int, raw: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Neighbouring columns correlate by 0.9, and the true logits have a spread of 2."""
+    random = np.random.default_rng(0)
+    X = random.standard_normal((n, m), dtype=np.float32)
+    for j in range(1, n):
+        X[j] = 0.9 * X[j - 1] + 0.436 * X[j]
+    X = np.ascontiguousarray(X.T)
+    y = _labels(X, random)
+    if raw:
+        X = ((X + random.uniform(-20, 20, n)) * 10 ** random.uniform(-2, 3, n)).astype(np.float32)
+    return X, y
+
+
+def _labels(X: Any, random: np.random.Generator) -> np.ndarray:
+    logits = X @ random.standard_normal(X.shape[1], dtype=np.float32)
+    return (random.random(len(logits)) < expit(2 * (logits - logits.mean()) / logits.std() - 0.5)).astype(np.float32)
+
+
+def scikit(solver: str, X: Any, y: np.ndarray, l2s: list[float], tol: float) -> list[tuple[np.ndarray, float]]:
+    model, found = LogisticRegression(solver=solver, tol=tol, max_iter=1000, warm_start=True), []
+    if solver == "liblinear":  # it penalises the intercept, unless the intercept's column is large
+        model.set_params(intercept_scaling=10)
+    for l2 in l2s:
+        model.set_params(C=1 / (l2 * len(y)) if l2 else np.inf).fit(X, y)
+        found.append((model.coef_[0].copy(), model.intercept_[0]))
+    return found
+
+
+def glum(X: Any, y: np.ndarray, l2s: list[float], tol: float) -> list[tuple[np.ndarray, float]]:
+    from glum import GeneralizedLinearRegressor
+
+    models = [GeneralizedLinearRegressor(family="binomial", alpha=l2, l1_ratio=0, gradient_tol=tol).fit(X, y) for l2 in l2s]
+    return [(model.coef_, model.intercept_) for model in models]
+
+
+def peers(*names: str) -> dict[str, Solver]:
+    return {name: glum if name == "glum" else partial(scikit, name) for name in names}
+
+
+@cache
+def _thread_pools() -> Any:
+    import glum  # noqa: F401  (loaded first, so that its pool is seen)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+def _limited(threads: int, work: Work) -> Any:
+    with _thread_pools().limit(limits=threads):
+        return work()
+
+
+def contest(name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], *extra: str) -> None:
+    double = X.astype(np.float64)
+
+    def costs(found: Iterable[tuple[Any, Any]]) -> np.ndarray:
+        return np.array([
+            np.logaddexp(0, (1 - 2 * y) * (double @ w + b)).mean() + l2 / 2 * (w @ w)
+            for (w, b), l2 in zip(((np.asarray(w, float), float(b)) for w, b in found), l2s, strict=True)
+        ])  # fmt: skip
+
+    def ours(X: Any, tol: float | None) -> list[tuple[Any, Any]]:
+        results = fit_path(X, y, l2s, tol=tol) if len(l2s) > 1 else [fit(X, y, l2=l2s[0], tol=tol)]
+        return [(result.unit.weight.detach(), result.unit.bias.detach()) for result in results]
+
+    optimum = costs(ours(double, None))
+    assert all((costs(ours(X, tol)) - optimum).max() < ACCURACY for tol in (OUR_TOL, None))
+    finalists: list[tuple[float, str, Work]] = []
+    for (peer, solve), data in itertools.product(solvers.items(), (X, double)):
+        for tol in TOLERANCES:
+            work, found = partial(solve, data, y, l2s, tol), []
+            try:
+                took = seconds(lambda: found.extend(work()))  # noqa: B023
+            except np.linalg.LinAlgError:
+                break
+            excess = costs(found) - optimum
+            assert excess.min() > -1e-9, f"{peer} found a lower cost"
+            if excess.max() < ACCURACY:
+                for threads in {1, torch.get_num_threads()}:
+                    limited = partial(_limited, threads, work)
+                    finalists.append((race(limited, rounds=1)[0], f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr.", limited))
+                break
+            if took > 3 * min(finalists, default=(np.inf,))[0] + 0.1:  # a tighter tolerance only takes longer
+                break
+    _, settings, best = min(finalists, key=lambda finalist: finalist[0])
+    theirs, *mine = race(best, partial(ours, X, OUR_TOL), partial(ours, X, None), partial(ours, double, None), rounds=3, each=0.4)
+    row(name, duration(mine[0]), duration(theirs), settings, *(ratio(theirs, time) for time in mine), *extra)
+
+
+def dense(device: torch.device) -> None:
+    """`fit`"""
+    header(*COLUMNS, "Extra memory / X")
+    for m, n, raw in ((4000, 15, False), (10**6, 30, False), (300_000, 60, True), (100_000, 200, False), (50_000, 700, False)):
+        X, y = correlated(m, n, raw)
+        fit(X, y)
+        memory = extra_mebibytes(partial(fit, X, y), device) * 2**20 / X.nbytes
+        contest(f"{m:,} × {n}{', raw' * raw}", X, y, [0.0], peers("newton-cholesky", "lbfgs", "glum"), f"{memory:.2f}")
+    small, large = race(*(partial(fit, *correlated(m, 30)) for m in (10**6, 10**7)), rounds=3)
+    print(f"\nTen times the rows (10^7 × 30) takes {large / small:.1f} times as long.")
+
+
+def shapes(device: torch.device) -> None:
+    """`fit` on other shapes"""
+    header(*COLUMNS)
+    for m, n, l2, order in ((101, 2, 0.0, "C"), (700_001, 1, 0.0, "C"), (700_001, 3, 0.0, "C"), (200_003, 77, 0.0, "F"), (503, 20_011, 0.01, "C")):
+        X, y = correlated(m, n)
+        solvers = peers("lbfgs", "newton-cg", "liblinear") if n > m else peers("newton-cholesky", "lbfgs", "glum")
+        contest(f"{m:,} × {n:,}{', column-major' * (order == 'F')}{f', l2 = {l2}' * bool(l2)}", np.asarray(X, order=order), y, [l2], solvers)
+
+
+def path(device: torch.device) -> None:
+    """`fit_path`, 40 penalties from 10 to 1e-6"""
+    header(*COLUMNS)
+    contest("15,000 × 512", *correlated(15_000, 512), np.logspace(1, -6, 40).tolist(), peers("newton-cholesky"))
+
+
+def sparse(device: torch.device) -> None:
+    """`fit` on text-like sparse data, l2 = 1/m"""
+    header(*COLUMNS)
+    m, n, random = 200_000, 50_000, np.random.default_rng(0)
+    frequency = 1 / (np.arange(n) + 10)
+    words = random.choice(n, 64 * m, p=frequency / frequency.sum()).astype(np.int32)
+    counts = scipy.sparse.csr_matrix((np.ones(64 * m, np.float32), words, np.arange(m + 1) * 64), (m, n))
+    counts.sum_duplicates()
+    tf_idf = normalize(counts.multiply(np.log(m / (1 + counts.getnnz(0))) + 1).tocsr()).astype(np.float32)
+    for name, X in (("tf-idf", tf_idf), ("counts", counts)):
+        contest(f"{m:,} × {n:,}, {X.nnz // m} a row, {name}", X, _labels(X, random), [1 / m], peers("newton-cg", "liblinear", "lbfgs"))
