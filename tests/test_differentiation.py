@@ -75,9 +75,26 @@ def test_compiled_alone_and_around_transforms(cost):
 
 def test_inductor_with_changing_sizes():
     compiled = torch.compile(bce_cost, fullgraph=True, dynamic=True)
-    for repeats in (1, 5):
-        assert_exact(reverse_gradient(lambda z, k=repeats: compiled(z.repeat(k), ONES.repeat(k))), GRADIENT)
-    assert compiled(Z, -ONES).isnan()
+    for k in (1, 5, 2**14):
+        assert_exact(reverse_gradient(lambda z, k=k: compiled(z.repeat(k), ONES.repeat(k))), GRADIENT)
+        assert compiled(Z.repeat(k), -ONES.repeat(k)).isnan()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_large_inputs_under_the_compiler(reduction):
+    def cost(z):
+        logits = z.repeat(2**13, 1).T
+        losses = bce_cost(logits, torch.ones_like(logits), ONES[:, None], mask=ONES[:1] > 0, reduction=reduction)
+        return losses if reduction == "mean" else losses.sum() / logits.numel()
+
+    def compiled(function, backend="aot_eager"):
+        torch.compiler.reset()
+        return torch.compile(function, fullgraph=True, backend=backend)
+
+    assert_exact(reverse_gradient(compiled(cost)), GRADIENT)
+    assert_exact(compiled(func.grad(cost))(Z), GRADIENT)
+    assert_exact(compiled(lambda z: func.jvp(cost, (z,), (ONES,))[1])(Z), GRADIENT.sum())
+    assert_exact(torch.autograd.functional.hessian(compiled(cost, "eager"), Z), HESSIAN)
 
 
 @pytest.mark.parametrize("cost", [*COSTS.values(), lambda z: BCECost.apply(z, ONES)], ids=[*COSTS, "apply"])

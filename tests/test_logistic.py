@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import FLOATS, assert_near, assert_same_step, exact, torch_logistic
 
-from torch_logcost import LogisticUnit, logistic_cost, many_labels
+from torch_logcost import LogisticUnit, logistic, logistic_cost, many_labels
 from torch_logcost.kernels import torch_ops
 
 SHAPES = st.tuples(st.integers(1, 40), st.integers(1, 20), st.integers(0, 2**16))
@@ -27,6 +27,7 @@ def problem(device, m, n, *labels, dtype=torch.float64):
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(torch_ops, "chunk_entries", lambda device: 64)
+    monkeypatch.setattr(logistic, "FEW_LOGITS", -1)
     monkeypatch.setattr(many_labels, "TILE_WIDTH", 8)
 
 
@@ -70,7 +71,7 @@ def test_every_subset_of_gradients(device, labels, small_tiles):
 
 
 @pytest.mark.parametrize("labels", [(), (3,)])
-def test_backward_twice(device, labels):
+def test_backward_twice(device, labels, small_tiles):
     X, y, w, b = problem(device, 20, 4, *labels)
     cost = 2 * logistic_cost(X, y, w, b)
     cost.backward(retain_graph=True)
@@ -127,7 +128,7 @@ def test_numpy_and_scipy_inputs():
 
 
 @pytest.mark.parametrize("labels", [(), (5,)])
-def test_autocast_and_the_default_device(device, labels):
+def test_autocast_and_the_default_device(device, labels, small_tiles):
     X, y, w, b = problem(device, 50, 8, *labels, dtype=torch.float32)
     with torch.autocast(device.type, torch.bfloat16), torch.device("meta"):
         assert logistic_cost(X, y, w, 0.5, sample_weight=X[:, 0].abs()).dtype == torch.float32

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .kernels.contract import Batch, target_slack
+from .kernels.contract import Batch, target_slack, working_dtype
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -49,7 +49,7 @@ def checked_batch(
         weight = _broadcastable("weight", weight, logits)
     if pos_weight is not None:
         if isinstance(pos_weight, Real):
-            pos_weight = logits.new_full((), pos_weight, dtype=torch.promote_types(logits.dtype, torch.float32))  # type: ignore[arg-type]
+            pos_weight = logits.new_full((), pos_weight, dtype=working_dtype(logits.dtype))  # type: ignore[arg-type]
         pos_weight = _broadcastable("pos_weight", pos_weight, logits)
     if mask is not None:
         mask = _broadcastable("mask", mask, logits)
@@ -82,6 +82,6 @@ def refuse(name: str, values: Tensor, bad: Tensor, rule: str, first_row: int = 0
 def explain_nan(total: Tensor | float, target: Tensor, dtype: torch.dtype, mask: Tensor | None = None) -> None:
     """Kernels turn a target outside [0, 1] into NaN. On the CPU, where looking costs no sync, say so."""
     if target.is_cpu and total != total:
-        slack, values = target_slack(target.dtype, dtype), target.to(dtype if dtype == torch.float64 else torch.float32)
+        slack, values = target_slack(target.dtype, dtype), target.to(working_dtype(dtype))
         outside = (values < -slack) | (values > 1 + slack)
         refuse("target", values, outside if mask is None else outside & mask, "lie in [0, 1]")

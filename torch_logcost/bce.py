@@ -7,9 +7,13 @@ from torch import Tensor
 
 from . import formula
 from .arguments import check_options, checked_batch, explain_nan
-from .kernels import backend_for, is_traced, torch_ops
-from .kernels.contract import Batch, working_dtype
+from .compiled import operator_cost, suits_operator
+from .kernels import backend_for, is_traced
+from .kernels.contract import Batch
 from .kernels.layout import with_huge_pages
+from .reduction import kernel_cost, plain_cost, plain_slopes
+
+_new: Any = tuple.__new__  # skips a named tuple's own constructor, which a small step would notice
 
 
 def bce_cost(
@@ -38,12 +42,12 @@ def bce_cost(
     """
     check_options(reduction, label_smoothing)
     batch = checked_batch(input, target, weight, pos_weight, mask, label_smoothing)
-    _, _, weight, pos_weight, mask, _ = batch
-    if is_traced(input, target, weight, pos_weight, mask):
-        return _plain_cost(batch, reduction)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*batch):
-        return _record(*batch, reduction)
-    return _kernel_cost(batch, reduction, None)[0]
+    tensors = batch[:5]
+    if is_traced(*tensors):
+        return operator_cost(batch, reduction) if suits_operator(batch) else plain_cost(batch, reduction)
+    if torch.is_grad_enabled() and (input.requires_grad or torch._C._any_requires_grad(*tensors)):
+        return _record(*tensors[:4], batch, reduction)
+    return _checked_cost(batch, reduction, None)[0]
 
 
 class BCECost(torch.autograd.Function):
@@ -51,74 +55,49 @@ class BCECost(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, *checked: Any) -> Tensor:
-        if checked:
-            weight, pos_weight, mask, smoothing, reduction = checked
-            batch, traced = Batch(logits, target, weight, pos_weight, mask, smoothing), False
-        else:
-            batch, reduction, traced = checked_batch(logits, target), "mean", is_traced(logits, target)
+        # `bce_cost` adds both weights, for autograd to see, then its whole checked batch and the reduction.
+        batch, reduction = checked[2:] if checked else (checked_batch(logits, target), "mean")
         ctx.save_for_backward(*batch[:5])
-        slopes, scale = None, 1 / max(logits.numel(), 1) if traced else 1.0
-        if traced:
-            cost = _plain_cost(batch, reduction)
+        slopes = None
+        if not checked and is_traced(logits, target):
+            cost, scale = plain_cost(batch, reduction), 1 / max(logits.numel(), 1)
         else:
-            if reduction != "none" and ctx.needs_input_grad[0]:
+            # With no reduction, saving the slopes trades arithmetic for memory traffic: a gain on a CPU only.
+            if ctx.needs_input_grad[0] and (reduction != "none" or (logits.is_cpu and logits.itemsize >= 4)):
                 slopes = with_huge_pages(torch.empty_like(logits))
-            cost, scale = _kernel_cost(batch, reduction, slopes)
-        ctx.smoothing, ctx.scale, ctx.slopes = batch.smoothing, scale, slopes
+            cost, scale = _checked_cost(batch, reduction, slopes)
+        ctx.state = batch.smoothing, scale, slopes
         return cost
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        batch = Batch(*ctx.saved_tensors, ctx.smoothing)
-        needs = ctx.needs_input_grad
-        slopes = None
-        if needs[0]:
-            # `is_grads_batched` hands in an upstream with no memory of its own.
-            if torch.is_grad_enabled() or is_traced(upstream, batch.logits) or not torch._C._has_storage(upstream):
-                slopes = formula.slope(*torch_ops.terms(batch)) * (upstream * ctx.scale)
-            elif ctx.slopes is not None:
-                # Giving the buffer away lets autograd keep it uncopied. A second backward makes a new one.
-                slopes, ctx.slopes = ctx.slopes, None
-                backend_for(slopes).rescale(batch, ctx.scale, upstream, slopes)
-            else:
-                slopes = with_huge_pages(torch.empty_like(batch.logits))
-                scale = upstream if upstream.dim() else upstream * ctx.scale
-                backend_for(slopes).elementwise(batch, scale, None, slopes)
-        others = _label_gradients(batch, upstream * ctx.scale, needs) if any(needs[1:4]) else [None] * 3
-        return (slopes, *others, None, None, None)[: len(needs)]
+        smoothing, scale, slopes = ctx.state
+        batch, needs = _new(Batch, (*ctx.saved_tensors, smoothing)), ctx.needs_input_grad
+        if not needs[0]:
+            pass
+        elif torch.is_grad_enabled() or is_traced(upstream) or not torch._C._has_storage(upstream):
+            # An upstream has no storage under `is_grads_batched`.
+            slopes = plain_slopes(batch) * (upstream * scale)
+        elif slopes is not None:
+            # Giving the buffer away lets autograd keep it uncopied. A second backward makes a new one.
+            ctx.state = smoothing, scale, None
+            backend_for(slopes).rescale(batch, scale, upstream, slopes)
+        else:
+            slopes = with_huge_pages(torch.empty_like(batch.logits))
+            backend_for(slopes).elementwise(batch, upstream if upstream.dim() else upstream * scale, None, slopes)
+        if True not in needs[1:]:
+            return slopes, None, None, None, None, None
+        return slopes, *_label_gradients(batch, upstream * scale, needs), None, None
 
 
 # What `Function.apply` comes to when no transform is active, which `is_traced` has settled.
 _record = super(torch.autograd.Function, BCECost).apply  # type: ignore[misc]
 
 
-def _plain_cost(batch: Batch, reduction: str) -> Tensor:
-    losses = formula.loss(*torch_ops.terms(batch))
-    if reduction != "mean":
-        return losses if reduction == "none" else losses.sum()
-    if batch.mask is None:
-        return losses.sum() / torch.sym_max(losses.numel(), 1)
-    return losses.sum() / batch.mask.expand(losses.shape).sum().clamp(min=1)
-
-
-def _kernel_cost(batch: Batch, reduction: str, slopes: Tensor | None) -> tuple[Tensor, Tensor | float]:
-    """The reduced loss, and the factor that the reduction puts on each element."""
-    logits, mask = batch.logits, batch.mask
-    backend, dtype = backend_for(logits), working_dtype(logits.dtype)
-    scale: Tensor | float = 1.0
-    if reduction == "mean":
-        scale = 1 / (logits.numel() or 1)
-        if mask is not None and mask.numel():
-            kept = backend.add_up(mask)
-            scale = scale * mask.numel() / (kept + (kept == 0))
-    losses = with_huge_pages(torch.empty_like(logits, dtype=dtype)) if reduction == "none" else None
-    total = backend.elementwise(batch, scale, losses, slopes)
-    explain_nan(total, batch.target, dtype, mask)
-    return as_scalar(total * scale, dtype) if losses is None else losses, scale
-
-
-def as_scalar(value: Tensor | float, dtype: torch.dtype) -> Tensor:
-    return torch.scalar_tensor(value, dtype=dtype, device="cpu") if isinstance(value, float) else value.to(dtype)  # type: ignore[union-attr]
+def _checked_cost(batch: Batch, reduction: str, slopes: Tensor | None) -> tuple[Tensor, Tensor | float]:
+    cost, scale, total = kernel_cost(batch, reduction, slopes)
+    explain_nan(total, batch.target, batch.logits.dtype, batch.mask)
+    return cost, scale
 
 
 def _label_gradients(batch: Batch, upstream: Tensor, needs: tuple[bool, ...]) -> list[Tensor | None]:

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import formula
 from .arguments import check_tensor, explain_nan, refuse
 from .arrays import as_csr, as_tensor
-from .bce import as_scalar, bce_cost
-from .kernels import backend_for, is_traced, torch_ops
+from .bce import bce_cost
+from .kernels import backend_for, is_traced
 from .kernels.contract import Batch, working_dtype
 from .kernels.layout import with_huge_pages
 from .many_labels import many_label_sums
+from .reduction import as_scalar, plain_slopes
+
+FEW_LOGITS = 2**16  # up to here a many-label head gains nothing from tiles
 
 
 def logistic_cost(X: Any, y: Any, w: Any, b: Any = None, *, sample_weight: Any = None) -> Tensor:
@@ -28,6 +30,7 @@ def logistic_cost(X: Any, y: Any, w: Any, b: Any = None, *, sample_weight: Any =
     """
     X, y, w, b, sample_weight = _checked(X, y, w, b, sample_weight)
     unfused = y.requires_grad or (sample_weight is not None and sample_weight.requires_grad)
+    unfused = unfused or (w.dim() == 2 and y.numel() <= FEW_LOGITS and X.dtype == w.dtype and sample_weight is None)
     if is_traced(X, y, w, b, sample_weight) or unfused or (X.requires_grad and X.layout != torch.strided):
         return _composed_cost(X, y, w, b, sample_weight)
     if sample_weight is not None and sample_weight.is_cpu and len(sample_weight) and sample_weight.min() < 0:
@@ -133,11 +136,12 @@ class _LogisticCost(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         X, y, w, b, sample_weight = ctx.saved_tensors
         wants_X, _, wants_w, wants_b = ctx.needs_input_grad[:4]
-        factor = upstream * ctx.scale
+        is_number = upstream.is_cpu and not (torch.is_grad_enabled() or is_traced(upstream)) and torch._C._has_storage(upstream)
+        factor = (upstream.item() if is_number else upstream) * ctx.scale
         gradients: list[Any]
         if torch.is_grad_enabled():  # the saved sums are constants, whose own derivative would be a silent zero
             batch = Batch(linear_logits(X, w, b), _dense(y), _per_row(sample_weight, w))
-            slopes = formula.slope(*torch_ops.terms(batch)) * factor
+            slopes = plain_slopes(batch) * factor
             by_label = slopes if w.dim() == 2 else slopes[:, None]
             gradients = [
                 by_label @ w.reshape(-1, w.shape[-1]) if wants_X else None,
@@ -148,17 +152,15 @@ class _LogisticCost(torch.autograd.Function):
             gradients = [None if sums is None else sums * factor for sums in ctx.sums]
         else:
             slopes, gradient = ctx.sums
-            gradients = [_outer(slopes, w * factor) if wants_X else None, None, None]
+            gradients = [_outer(slopes, w * factor, is_number) if wants_X else None, None, None]
             if gradient is not None:
-                gradient = (gradient * factor).to(w.dtype)
+                gradient = gradient * factor  # autograd casts it to each parameter's dtype
                 gradients[1:] = gradient[:-1], gradient[-1]
         return gradients[0], None, gradients[1] if wants_w else None, gradients[2] if wants_b else None, None, None
 
 
-def _outer(slopes: Tensor, w: Tensor) -> Tensor:
-    if is_traced(w) or not torch._C._has_storage(w):
-        return torch.outer(slopes, w)
-    return torch.outer(slopes, w, out=with_huge_pages(w.new_empty(len(slopes), len(w))))
+def _outer(slopes: Tensor, w: Tensor, in_place: bool) -> Tensor:
+    return torch.outer(slopes, w, out=with_huge_pages(w.new_empty(len(slopes), len(w))) if in_place else None)
 
 
 _record = super(torch.autograd.Function, _LogisticCost).apply  # type: ignore[misc]

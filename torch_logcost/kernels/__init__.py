@@ -5,20 +5,21 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from . import torch_ops
 from .contract import Backend
 
 _TUNED = {"cpu": ("cpu", "numba"), "cuda": ("gpu", "triton")}
+_PLAIN = (Tensor, torch.nn.Parameter)
 _chosen: dict[str, Backend] = {}
 
 
 def backend_for(tensor: Tensor) -> Backend:
     device_type = "cpu" if tensor.is_cpu else tensor.device.type
-    if device_type not in _chosen:
-        _chosen[device_type] = _load(device_type)
-    return _chosen[device_type]
+    return _chosen.get(device_type) or _chosen.setdefault(device_type, _load(device_type))
 
 
 def _load(device_type: str) -> Backend:
@@ -39,13 +40,7 @@ def is_traced(*tensors: Tensor | None) -> bool:
 
     Compilers, `torch.func` and forward mode would skip a Function's backward, or cannot see into a kernel.
     """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-    ):
+    if is_compiling() or is_transformed() or _len_torch_dispatch_stack() or _is_tracing():
         return True
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
@@ -53,4 +48,5 @@ def is_traced(*tensors: Tensor | None) -> bool:
     return False
 
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

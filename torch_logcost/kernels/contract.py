@@ -23,7 +23,7 @@ def target_slack(target: torch.dtype, logits: torch.dtype) -> float:
 
 
 class Batch(NamedTuple):
-    """The inputs of the elementwise loss. Each tensor broadcasts to the logits' shape."""
+    """The inputs of the elementwise loss. The target has the logits' shape; the rest broadcast to it."""
 
     logits: Tensor
     target: Tensor
@@ -45,7 +45,7 @@ class Backend(Protocol):
         """
 
     def rescale(self, batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor) -> None:
-        """Turns slopes that were made with `scale` into those for scale · upstream, a single number."""
+        """Turns slopes that were made with `scale` into those for scale · upstream."""
 
     def add_up(self, values: Tensor) -> Tensor | float:
         """The sum of a mask or of sample weights."""

@@ -66,7 +66,7 @@ def exp(x: Any) -> Any:
     rounded = bounded * LOG2_E + ROUNDER
     k = rounded - ROUNDER
     r = (bounded - k * LN2_HIGH) - k * LN2_LOW
-    return (1.0 + (r + r * r * polynomial(r, EXP_SERIES, EXP_TERMS))) * low_bits_as_exponent(rounded)
+    return ((polynomial(r, EXP_SERIES, EXP_TERMS) * r + 1.0) * r + 1.0) * low_bits_as_exponent(rounded)
 
 
 def log1p(x: Any) -> Any:

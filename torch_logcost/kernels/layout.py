@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .contract import Batch
+
 HUGE_PAGE = 2**21
 
 
@@ -23,12 +25,20 @@ class Strided(NamedTuple):
     outer_step: int
 
 
-def walk(operand: Any, output: Tensor) -> Any:
-    """`operand` in the memory order of the dense `output`: a tensor if it runs flat, else a `Strided`.
+def walk(batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None) -> tuple[Any, ...]:
+    """The batch's five tensors and the scale in the outputs' memory order: each flat, `Strided` or absent."""
+    logits, target, weight, pos_weight, mask, _ = batch
+    operands = logits, target, weight, pos_weight, mask, scale
+    if weight is pos_weight is mask is None and type(scale) is float and logits.is_contiguous() and target.is_contiguous():
+        return operands
+    output = slopes if slopes is not None else losses if losses is not None else logits
+    if output is logits and not logits.is_contiguous():
+        output = torch.empty_like(logits, device="meta")
+    return tuple([each if each is None or type(each) is float else _follow(each, output) for each in operands])
 
-    What is not a tensor stays as it is.
-    """
-    if not isinstance(operand, Tensor) or (operand.stride() == output.stride() and operand.shape == output.shape):
+
+def _follow(operand: Any, output: Tensor) -> Any:
+    if operand.stride() == output.stride() and operand.shape == output.shape:
         return operand
     operand = operand.expand(output.shape)
     fastest_first = sorted(range(output.dim()), key=output.stride().__getitem__)
@@ -45,15 +55,6 @@ def walk(operand: Any, output: Tensor) -> Any:
         return operand
     inner, middle, outer = [*runs, (1, 0), (1, 0)][:3]
     return Strided(operand, *inner, *middle, outer[1])
-
-
-def output_order(logits: Tensor, losses: Tensor | None, slopes: Tensor | None) -> Tensor:
-    """A tensor with the outputs' layout, also where no output is wanted."""
-    if slopes is not None:
-        return slopes
-    if losses is not None:
-        return losses
-    return logits if logits.is_contiguous() else torch.empty_like(logits, device="meta")
 
 
 def with_huge_pages(fresh: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The back end in plain torch ops: any device, and differentiable by torch itself."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,11 +42,11 @@ def elementwise(batch: Batch, scale: Tensor | float, losses: Tensor | None, slop
     return add_up(values)
 
 
-def rescale(batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor) -> None:
+def rescale(batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor, recompute: Any = elementwise) -> None:
     if slopes.element_size() >= 4:
         slopes.mul_(upstream)
     else:  # rounded to 16 bits, the slopes may have lost what a loss scale is there to keep
-        elementwise(batch, scale * upstream, None, slopes)
+        recompute(batch, scale * upstream, None, slopes)
 
 
 def _chunks(X: Tensor, shift: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:

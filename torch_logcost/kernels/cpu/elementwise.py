@@ -8,8 +8,9 @@ from numba import types
 from numba.extending import overload
 from torch import Tensor
 
+from .. import torch_ops
 from ..contract import Batch, target_slack
-from ..layout import output_order, walk
+from ..layout import walk
 from .launch import Kernel
 from .memory import advance, load, load_spread, register, scratch, store
 from .simd import first, inline, length, repeat, total
@@ -18,7 +19,7 @@ from .vector_formula import example, loss, slope
 BLOCK = 1024  # elements that are summed in the working precision, and staged at a time
 TASK = 8 * BLOCK
 STAGE = BLOCK + 16  # a staged run may write one register past its end
-INTERLEAVE = 2
+INTERLEAVE = 4
 
 
 @inline
@@ -64,9 +65,9 @@ def _elementwise(
     weight: Any,
     pos_weight: Any,
     mask: Any,
+    scale: Any,
     smoothing: Any,
     slack: float,
-    scale: Any,
     losses: Any,
     slopes: Any,
 ) -> float:
@@ -94,7 +95,7 @@ def _elementwise(
                 slack,
             )
             values = loss(*terms)
-            sums += first(values, left)
+            sums += values if left >= length(like) else first(values, left)
             store(slopes, start + i, left, slope(*terms) * load(scales, i, left, like))
             store(losses, start + i, left, values)
         result += total(sums)
@@ -102,34 +103,15 @@ def _elementwise(
 
 
 def elementwise(batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None) -> float:
-    logits, target, weight, pos_weight, mask, smoothing = batch
-    order = output_order(logits, losses, slopes)
-    size = logits.numel()
-    return _elementwise(
-        -(-size // TASK),
-        size,
-        logits,
-        walk(logits, order),
-        walk(target, order),
-        walk(weight, order),
-        walk(pos_weight, order),
-        walk(mask, order),
-        smoothing,
-        target_slack(target.dtype, logits.dtype),
-        walk(scale, order),
-        losses,
-        slopes,
-    )
+    logits, size = batch.logits, batch.logits.numel()
+    slack = target_slack(batch.target.dtype, logits.dtype)
+    operands = walk(batch, scale, losses, slopes)
+    return _elementwise(-(-size // TASK), size, logits, *operands, batch.smoothing, slack, losses, slopes)
 
 
 def rescale(batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor) -> None:
-    factor = upstream.item()
-    if factor == 1:
-        return
-    if slopes.element_size() >= 4:
-        slopes.mul_(factor)
-    else:  # rounded to 16 bits, the slopes may have lost what a loss scale is there to keep
-        elementwise(batch, scale * factor, None, slopes)
+    if upstream.dim() or upstream.item() != 1:
+        torch_ops.rescale(batch, scale, upstream, slopes, elementwise)
 
 
 def add_up(values: Tensor) -> float:

@@ -52,17 +52,18 @@ if hasattr(os, "register_at_fork"):
 
 def _flatten(arguments: tuple[Any, ...], kinds: list[Any], words: list[Any]) -> None:
     for argument in arguments:
+        kind = type(argument)
         if argument is None:
             kinds.append(None)
-        elif isinstance(argument, torch.Tensor):
+        elif kind is int or kind is float:
+            kinds.append(kind)
+            words.append(argument)
+        elif issubclass(kind, tuple):
+            kinds.append(kind)
+            _flatten(argument, kinds, words)
+        else:
             kinds.append(argument.dtype)
             words.append(argument.data_ptr())
-        else:
-            kinds.append(type(argument))
-            if isinstance(argument, tuple):
-                _flatten(argument, kinds, words)
-            else:
-                words.append(argument)
 
 
 def _numba_type(argument: Any) -> Any:

@@ -1,5 +1,6 @@
 """Passes over a matrix, a cache-sized block of rows at a time, so that it is read from memory once."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from .simd import first, inline, length, repeat, total
 from .vector_formula import example, loss, slope
 
 MAX_TASKS = 128
-TASK_ENTRIES = 2**14
+TASK_ENTRIES = 2**16
 
 
 @inline
@@ -80,10 +81,9 @@ class _Plan(NamedTuple):
     block_rows: int
 
 
-def _split(X: Tensor, block_rows: int) -> tuple[int, _Plan]:
+@functools.lru_cache(64)
+def _split(m: int, n: int, entries: int, block_rows: int) -> tuple[int, _Plan]:
     """Tasks in a power of two, which threads share evenly. Each has a gradient of its own to outweigh."""
-    m, n = X.shape
-    entries = X.values().numel() if X.layout == torch.sparse_csr else m * n
     wanted = max(1, min(MAX_TASKS, (entries + 16 * m) // max(TASK_ENTRIES, 48 * n)))
     task_rows = -(-m // (1 << wanted.bit_length() - 1))
     block_rows = min(block_rows, -(-max(task_rows, 1) // 8) * 8)
@@ -101,20 +101,21 @@ def linear(
     described = describe(X)
     if described is None:
         return torch_ops.linear(X, y, weight, w, b, shift, slopes, differentiate)
-    matrix, block_rows = described
-    tasks, plan = _split(X, block_rows)
-    gradients = w.new_zeros((tasks, X.shape[1] + 1), dtype=torch.float64) if differentiate else None
+    matrix, entries, block_rows = described
+    m, n = X.shape
+    tasks, plan = _split(m, n, entries, block_rows)
+    gradients = w.new_zeros(tasks * (n + 1), dtype=torch.float64) if differentiate else None
     slack = target_slack(y.dtype, w.dtype)
-    result = _linear(tasks, plan, matrix, _flat(y), _flat(weight), slack, _flat(w), float(b), shift, slopes, gradients)
-    return result, None if gradients is None else _add_tasks(gradients)
+    result = _linear(tasks, plan, matrix, _flat(y), _flat(weight), slack, _flat(w), b.item() if isinstance(b, Tensor) else float(b), shift, slopes, gradients)
+    return result, None if gradients is None else _add_tasks(gradients, tasks, n + 1)
 
 
-def _add_tasks(partial: Tensor) -> Tensor:
+def _add_tasks(partial: Tensor, tasks: int, size: int) -> Tensor:
     """In NumPy, whose order of addition does not depend on the thread count."""
-    if len(partial) == 1:
-        return partial[0]
+    if tasks == 1:
+        return partial
     with np.errstate(all="ignore"):
-        return torch.from_numpy(partial.numpy().sum(0))
+        return torch.from_numpy(partial.numpy().reshape(tasks, size).sum(0))
 
 
 def products(
@@ -123,12 +124,13 @@ def products(
     described = describe(X)
     if described is None:
         return torch_ops.products(X, shift, plain, squared, transposed)
-    matrix, block_rows = described
-    tasks, plan = _split(X, block_rows)
+    matrix, entries, block_rows = described
+    m, n = X.shape
+    tasks, plan = _split(m, n, entries, block_rows)
     powers = 1 if squared is None else 2
-    out = plain.new_zeros((tasks, powers, X.shape[1]) if transposed else (powers, X.shape[0]))
+    out = plain.new_zeros(powers * (tasks * n if transposed else m))
     kernel = _column_products if transposed else _row_products
     kernel(tasks, plan, matrix, shift, _flat(plain), _flat(plain if squared is None else squared), powers, out)
     if transposed:
-        out = _add_tasks(out)
-    return out[0], None if squared is None else out[1]
+        out = _add_tasks(out, tasks, powers * n)
+    return (out, None) if squared is None else (out[: X.shape[transposed]], out[X.shape[transposed] :])

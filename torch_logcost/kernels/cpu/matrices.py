@@ -141,18 +141,18 @@ def _by_format(method: str) -> Any:
 times, times_transposed = _by_format("times"), _by_format("times_transposed")
 
 
-def describe(X: Tensor) -> tuple[Any, int] | None:
-    """X for the kernels, and how many of its rows stay in cache. None if neither axis is contiguous."""
-    n = X.shape[1]
+def describe(X: Tensor) -> tuple[Any, int, int] | None:
+    """X for the kernels, its entries, and how many rows stay in cache. None if neither axis is contiguous."""
+    m, n = X.shape
     if X.layout == torch.sparse_csr:
         values = X.values().contiguous()
         if values.is_floating_point() and values.element_size() < 4:
             values = values.float()
-        return Csr(values, X.crow_indices().contiguous(), X.col_indices().contiguous(), n), 64
+        return Csr(values, X.crow_indices().contiguous(), X.col_indices().contiguous(), n), len(values), 64
     row_step, column_step = X.stride()
     row_bytes = max(n, 1) * X.element_size()
     if row_step == 1 and (column_step != 1 or n == 1):
-        return ColumnMajor(X, column_step, n), min(MAX_BLOCK, max(256, 2**20 // row_bytes // 64 * 64))
+        return ColumnMajor(X, column_step, n), m * n, min(MAX_BLOCK, max(256, 2**20 // row_bytes // 64 * 64))
     if column_step == 1 or n <= 1:
-        return RowMajor(X, row_step, n), min(256, max(16, 2**14 // row_bytes // 32 * 32))
+        return RowMajor(X, row_step, n), m * n, min(256, max(16, 2**14 // row_bytes // 32 * 32))
     return None

@@ -1,14 +1,12 @@
 """One pass over the logits gives the losses, their sum and their slopes, with every option."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..contract import Batch, target_slack
-from ..layout import Strided, output_order, walk
+from ..layout import Strided, walk
 from .block_formula import example, loss, slope
 from .launch import launch
 
@@ -85,11 +83,10 @@ def _elementwise(
 def _run(
     batch: Batch, scale: Tensor | float, skip_if_one: Tensor | None, losses: Tensor | None, slopes: Tensor | None, partial_sums: Tensor | None
 ) -> None:
-    logits, order = batch.logits, output_order(batch.logits, losses, slopes)
-    factor, factors = (None, None) if isinstance(scale, float) else (None, scale) if scale.dim() else (scale, None)  # type: ignore[union-attr]
-    operands: list[Any] = []
-    for tensor in (*batch[:5], factors):
-        operand = walk(tensor, order)
+    logits, operands = batch.logits, []
+    factor, factors = (None, 1.0) if isinstance(scale, float) else (None, scale) if scale.dim() else (scale, 1.0)  # type: ignore[union-attr]
+    for operand in walk(batch, factors, losses, slopes):
+        operand = None if isinstance(operand, float) else operand
         operands += [operand.data, operand[1:]] if isinstance(operand, Strided) else [operand, None]
     launch(
         _elementwise,
@@ -120,4 +117,4 @@ def elementwise(batch: Batch, scale: Tensor | float, losses: Tensor | None, slop
 
 def rescale(batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor) -> None:
     """Each program reads the upstream gradient on the device, and leaves at once if it is 1."""
-    _run(batch, scale * upstream, upstream, None, slopes, None)
+    _run(batch, scale * upstream, None if upstream.dim() else upstream, None, slopes, None)
