@@ -33,7 +33,7 @@ def _entries(
 
 @inline
 def _fetch_ahead(upcoming: Any, stride: int, row: int, column: int) -> None:
-    """Asks for half a tile of the next block, so that memory works through both sweeps of this one."""
+    """Asks for half a tile of a later block, so that memory works through both sweeps of this one."""
     for r in range(HEIGHT // 2):
         prefetch(advance(upcoming, (row + r) * stride + column))
 
@@ -72,11 +72,11 @@ class RowMajor(NamedTuple):
     columns: int
 
     def times(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
-        block, upcoming = advance(X.data, start * X.stride), advance(X.data, (start + count) * X.stride)
+        block, upcoming = advance(X.data, start * X.stride), advance(X.data, (start + 2 * count) * X.stride)
         _dot_rows(block, X.stride, count, X.columns, shift, None, squared, vector, out, upcoming)
 
     def times_transposed(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
-        block, upcoming = advance(X.data, start * X.stride), advance(X.data, (start + count + HEIGHT // 2) * X.stride)
+        block, upcoming = advance(X.data, start * X.stride), advance(X.data, (start + 2 * count + HEIGHT // 2) * X.stride)
         _add_rows(block, X.stride, count, X.columns, shift, None, squared, vector, out, upcoming)
 
 
@@ -154,5 +154,5 @@ def describe(X: Tensor) -> tuple[Any, int, int] | None:
     if row_step == 1 and (column_step != 1 or n == 1):
         return ColumnMajor(X, column_step, n), m * n, min(MAX_BLOCK, max(256, 2**20 // row_bytes // 64 * 64))
     if column_step == 1 or n <= 1:
-        return RowMajor(X, row_step, n), m * n, min(256, max(16, 2**14 // row_bytes // 32 * 32))
+        return RowMajor(X, row_step, n), m * n, min(256, max(8, 2**14 // row_bytes // 32 * 32))
     return None
