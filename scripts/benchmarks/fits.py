@@ -17,8 +17,7 @@ from torch_logcost import fit, fit_path
 from .timing import Work, duration, extra_mebibytes, header, race, ratio, row, seconds
 
 ACCURACY = 1e-6
-OUR_TOL = 3e-7
-TOLERANCES = [1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-7, 1e-8, 1e-10]
+TOLERANCES = [1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8, 1e-10]
 COLUMNS = ("Rows × columns", "Ours", "Fastest peer", "Its settings", "Ratio", "Ratio at our default `tol`", "The same, float64")
 Solver = Callable[[Any, np.ndarray, list[float], float], list[tuple[np.ndarray, float]]]
 
@@ -89,7 +88,8 @@ def contest(name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[st
         return [(result.unit.weight.detach(), result.unit.bias.detach()) for result in results]
 
     optimum = costs(ours(double, None))
-    assert all((costs(ours(X, tol)) - optimum).max() < ACCURACY for tol in (OUR_TOL, None))
+    assert (costs(ours(X, None)) - optimum).max() < ACCURACY
+    our_tol = next(tol for tol in TOLERANCES if (costs(ours(X, tol)) - optimum).max() < ACCURACY)
     finalists: list[tuple[float, str, Work]] = []
     for (peer, solve), data in itertools.product(solvers.items(), (X, double)):
         for tol in TOLERANCES:
@@ -105,10 +105,10 @@ def contest(name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[st
                     limited = partial(_limited, threads, work)
                     finalists.append((race(limited, rounds=1)[0], f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr.", limited))
                 break
-            if took > 3 * min(finalists, default=(np.inf,))[0] + 0.1:  # a tighter tolerance only takes longer
+            if took > min(finalists, default=(20,))[0] * 3 + 0.1:  # a tighter tolerance only takes longer
                 break
     _, settings, best = min(finalists, key=lambda finalist: finalist[0])
-    theirs, *mine = race(best, partial(ours, X, OUR_TOL), partial(ours, X, None), partial(ours, double, None), rounds=3, each=0.4)
+    theirs, *mine = race(best, partial(ours, X, our_tol), partial(ours, X, None), partial(ours, double, None), rounds=3, each=0.4)
     row(name, duration(mine[0]), duration(theirs), settings, *(ratio(theirs, time) for time in mine), *extra)
 
 
@@ -129,7 +129,7 @@ def shapes(device: torch.device) -> None:
     header(*COLUMNS)
     for m, n, l2, order in ((101, 2, 0.0, "C"), (700_001, 1, 0.0, "C"), (700_001, 3, 0.0, "C"), (200_003, 77, 0.0, "F"), (503, 20_011, 0.01, "C")):
         X, y = correlated(m, n)
-        solvers = peers("lbfgs", "newton-cg", "liblinear") if n > m else peers("newton-cholesky", "lbfgs", "glum")
+        solvers = peers("lbfgs", "newton-cg") if n > m else peers("newton-cholesky", "lbfgs", "glum")
         contest(f"{m:,} × {n:,}{', column-major' * (order == 'F')}{f', l2 = {l2}' * bool(l2)}", np.asarray(X, order=order), y, [l2], solvers)
 
 

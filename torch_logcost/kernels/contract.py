@@ -67,7 +67,8 @@ class Backend(Protocol):
         w's dtype. Fills `slopes` with each row's dL/dz.
         """
 
-    def products(
-        self, X: Tensor, shift: Tensor | None, plain: Tensor, squared: Tensor | None, transposed: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """A·plain and A²·squared, where A is X − shift or its transpose and A² squares each entry."""
+    def product(self, X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, transposed: bool) -> Tensor:
+        """X − shift, with each entry squared and then transposed as asked, times the vector."""
+
+    def add_gram(self, A: Tensor, out: Tensor) -> None:
+        """Adds AᵀA to the upper triangle of `out`, and anything to the rest."""

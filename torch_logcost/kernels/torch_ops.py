@@ -89,15 +89,16 @@ def _times(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.mv(matrix, vector, out=vector.new_empty(matrix.shape[0]))
 
 
-def products(
-    X: Tensor, shift: Tensor | None, plain: Tensor, squared: Tensor | None, transposed: bool
-) -> tuple[Tensor, Tensor | None]:
-    out = plain.new_zeros(2, X.shape[transposed])
-    for rows, chunk in _chunks(X, shift, plain.dtype):
-        for power, vector in enumerate([plain] if squared is None else [plain, squared]):
-            entries = chunk * chunk if power else chunk
-            if transposed:
-                out[power] += _times(entries.t(), vector[rows])
-            else:
-                out[power, rows] = _times(entries, vector)
-    return out[0], None if squared is None else out[1]
+def product(X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, transposed: bool) -> Tensor:
+    out = vector.new_zeros(X.shape[transposed])
+    for rows, chunk in _chunks(X, shift, vector.dtype):
+        entries = chunk * chunk if squared else chunk
+        if transposed:
+            out += _times(entries.t(), vector[rows])
+        else:
+            out[rows] = _times(entries, vector)
+    return out
+
+
+def add_gram(A: Tensor, out: Tensor) -> None:
+    out.addmm_(A.T, A)

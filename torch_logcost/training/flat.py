@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .examples import Block
 from .hessian import Factor, Hessian
-from .objective import SCRATCH_ROWS, Objective
+from .objective import Objective
 from .sample import Sample
 
 SINGULAR = 1e-10
@@ -23,7 +24,7 @@ class Flat(NamedTuple):
 def find_flat(hessian: Hessian, factor: Factor, threshold: float = SINGULAR) -> Flat | None:
     """The null space of the Hessian over all rows, found from its sample where that suffices."""
     objective, free = hessian.sample.objective, hessian.free
-    if factor.least_pivot > math.sqrt(len(free)) * threshold:
+    if factor.thinnest > 30 * threshold:
         return None
     _, values, vectors = torch.linalg.svd(factor.R)
     values, vectors = (objective.team.agree(part.numpy()) for part in (values, vectors))
@@ -47,10 +48,12 @@ def find_flat(hessian: Hessian, factor: Factor, threshold: float = SINGULAR) -> 
 def _largest_effect(hessian: Hessian, basis: np.ndarray) -> float:
     """How much a generic unit mix of the directions moves the logits of all rows, as a root mean square."""
     objective, mix = hessian.sample.objective, np.random.default_rng(0).standard_normal(basis.shape[1])
-    direction, total = (basis * mix).sum(1) / np.linalg.norm(mix), np.zeros(1)
-    for block in objective.examples.blocks(SCRATCH_ROWS):
-        total += float(objective.logits(block.X, direction).square_() @ (objective.weights(block) * hessian.factors(block.X)))
-    return math.sqrt(objective.team.add(total)[0])
+    direction = (basis * mix).sum(1) / np.linalg.norm(mix)
+
+    def squared_effects(block: Block) -> torch.Tensor:
+        return objective.logits(block.X, direction).square_() * objective.weights(block) * hessian.factors(block.X)
+
+    return math.sqrt(objective.add_up(squared_effects))
 
 
 def shortest_equivalent(objective: Objective, theta: np.ndarray, flat: Flat) -> np.ndarray:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels import backend_for
 from .sample import RowFactors, Sample
 
-# The least pivot that a Gram matrix in each dtype resolves. Below these, QR works on the rows themselves.
-RESOLVES = {torch.float32: 1e-2, torch.float64: 1e-5}
+# The least singular value that a Gram matrix in each dtype resolves. Below these, QR works on the rows themselves.
+RESOLVES = {torch.float32: 3e-3, torch.float64: 1e-5}
 DAMPING = 1e-12
-FLOAT32_FROM = 10**7  # multiply-adds
-PANEL = 192
+KEPT_CHUNKS = 32
 
 
 class Factor(NamedTuple):
@@ -21,7 +21,7 @@ class Factor(NamedTuple):
 
     R: Tensor
     scale: np.ndarray
-    least_pivot: float
+    thinnest: float  # R's least singular value, or a little more
 
 
 class Hessian:
@@ -32,7 +32,8 @@ class Hessian:
         objective = self._objective = sample.objective
         # Powers of two bring each column near 1 without rounding, so that float32 cannot overflow.
         self._units = np.append(np.ldexp(1.0, np.frexp(np.sqrt(objective.mean_square))[1]), 1.0)
-        self.is_rough = rough and objective.census.rows * len(free) ** 2 > FLOAT32_FROM
+        self.is_rough = rough
+        self._kept: list[Tensor] = []
         self._gram = self._multiply()
 
     def rows(self, X: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -44,18 +45,28 @@ class Hessian:
         A = A.mul_(objective.on_device(1 / self._units).to(wide)).to(dtype).mul_(weights.sqrt().to(dtype)[:, None])
         return A if len(self.free) == A.shape[1] else A[:, objective.on_device(self.free)]
 
+    def terms(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The sample's chunks with their factors, which are kept while they take little room."""
+        for index, (X, weights) in enumerate(self.sample):
+            factors = self._kept[index] if index < len(self._kept) else self.factors(X)
+            if index == len(self._kept) < KEPT_CHUNKS:
+                self._kept.append(factors)
+            yield X, weights, factors
+
     def _chunks(self, dtype: torch.dtype) -> Iterator[Tensor]:
-        for X, weights in self.sample:
-            yield self.rows(X, weights * self.factors(X), dtype)
+        for X, weights, factors in self.terms():
+            yield self.rows(X, weights * factors, dtype)
 
     def _multiply(self) -> np.ndarray:
         """The upper triangle of AᵀA."""
         size, dtype = len(self.free), torch.float32 if self.is_rough else torch.float64
         gram = torch.zeros(size, size, dtype=dtype, device=self._objective.examples.device)
         for A in self._chunks(dtype):
-            for start in range(0, size, PANEL):
-                gram[start : start + PANEL, start:].addmm_(A[:, start : start + PANEL].T, A[:, start:])
+            backend_for(A).add_gram(A, gram)
         return self._objective.team.add(gram.cpu().numpy())
+
+    def diagonal(self) -> np.ndarray:
+        return self._gram.diagonal() * self._units[self.free] ** 2
 
     def factor(self, l2: float) -> Factor:
         """The factor of this Hessian plus the penalty's."""
@@ -63,23 +74,31 @@ class Hessian:
         penalty = l2 * (self.free < self._objective.columns) / units**2
         diagonal = self._gram.diagonal() + penalty
         scale = np.sqrt(np.where(diagonal > 0, diagonal, 1))
-        inverse = torch.from_numpy(1 / scale)
+        inverse = torch.from_numpy((1 / scale).astype(self._gram.dtype))
         unit = (torch.from_numpy(self._gram) * inverse).mul_(inverse[:, None])
-        unit.diagonal().copy_(torch.from_numpy(diagonal / scale**2))
+        np.fill_diagonal(unit.numpy(), diagonal / scale**2)
         lower, failed = torch.linalg.cholesky_ex(unit.T)
-        R, pivot = lower.T, self._least_pivot(lower, bool(failed))
-        if pivot < RESOLVES[torch.float32 if self.is_rough else torch.float64]:
+        R = lower.T
+        thinnest = self._agreed(0.0 if failed else self._thinnest(R))
+        if thinnest < RESOLVES[torch.float32 if self.is_rough else torch.float64]:
             if self.is_rough:
                 self.is_rough = False
                 self._gram = self._multiply()
                 return self.factor(l2)
             R = self._triangulate(inverse, torch.from_numpy(np.sqrt(penalty) / scale + DAMPING))
-            pivot = self._least_pivot(R, False)
-        return Factor(R, scale * units, pivot)
+            thinnest = self._agreed(self._thinnest(R))
+        return Factor(R, scale * units, thinnest)
 
-    def _least_pivot(self, triangle: Tensor, failed: bool) -> float:
-        pivot = 0.0 if failed else np.abs(triangle.diagonal().numpy()).min(initial=1)
-        return float(self._objective.team.agree(np.array([pivot]))[0])
+    def _agreed(self, value: float) -> float:
+        return float(self._objective.team.agree(np.array([value]))[0])
+
+    def _thinnest(self, R: Tensor) -> float:
+        """R's least singular value, by a step of inverse iteration. Its least pivot can be far larger."""
+        start = torch.from_numpy(np.cos(np.arange(len(R)) ** 2.0)[:, None]).to(R.dtype)
+        halfway = torch.linalg.solve_triangular(R.T, start, upper=False)
+        solved = torch.linalg.solve_triangular(R, halfway, upper=True)
+        estimate = np.linalg.norm(halfway.numpy()) / np.linalg.norm(solved.numpy()) if len(R) else 1.0
+        return float(min(estimate, np.abs(R.numpy().diagonal()).min(initial=1))) if estimate > 0 else 0.0
 
     def _triangulate(self, inverse_scale: Tensor, extra_diagonal: Tensor) -> Tensor:
         def merge(*parts: Tensor) -> Tensor:
@@ -94,4 +113,4 @@ class Hessian:
     def whiten_rows(self, A: Tensor, factor: Factor) -> Tensor:
         """Rows from `rows`, in the coordinates where this Hessian is the identity."""
         scaled = A.cpu() * torch.from_numpy(self._units[self.free] / factor.scale)
-        return torch.linalg.solve_triangular(factor.R, scaled, upper=True, left=False)
+        return torch.linalg.solve_triangular(factor.R, scaled.to(factor.R.dtype), upper=True, left=False)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .conditioner import MAX_MATRIX_COLUMNS
 from .hessian import Hessian
-from .objective import Objective, Point, curvature_at
+from .objective import Objective, Point
 from .sample import Sample
 
 
@@ -42,7 +42,7 @@ def infer(optimum: Optimum, estimates: np.ndarray, level: float) -> Inference:
     if not math.isclose(objective.evaluate(point.theta, 0.0).cost, point.cost, rel_tol=1e-12):
         raise ValueError("X, y or sample_weight was changed after the fit; standard errors need them as they were")
     sample = Sample(objective, point.theta, math.inf)
-    R, scale, _ = Hessian(sample, lambda X: curvature_at(objective.logits(X, point.theta)), free).factor(0.0)
+    R, scale, _ = Hessian(sample, lambda X: objective.curvatures(X, point.theta), free).factor(0.0)
     # The covariance is root · rootᵀ / (the sum of the weights), once the last row is turned from c into b.
     root = np.zeros((objective.columns + 1, len(free)))
     root[free] = torch.linalg.solve_triangular(R, torch.from_numpy(np.eye(len(free))), upper=True).numpy() / scale[:, None]

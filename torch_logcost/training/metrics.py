@@ -8,22 +8,27 @@ import numpy as np
 import torch
 
 from .examples import Block
+from .flat import SINGULAR
 from .hessian import Hessian
-from .objective import SCRATCH_ROWS, Objective, curvature_at, dot
+from .objective import Objective, dot, flat_curvature
 
 EPSILON = 2.0**-52
 FADED = 1e-3
 MAX_FADED_ROWS = 1024
+SCALE_STEP = 16.0
 
 
 class FullMetric:
+    crowding = 1.0  # the typical curvature in the whitened variables
+
     def __init__(self, hessian: Hessian, l2: float) -> None:
-        self.hessian, self.factor = hessian, hessian.factor(l2)
+        self.hessian, self.factor, self._l2 = hessian, hessian.factor(l2), l2
         self._objective, self._free = hessian.sample.objective, hessian.free
 
     def _solve(self, triangle: torch.Tensor, vector: np.ndarray, upper: bool) -> np.ndarray:
-        solution = torch.linalg.solve_triangular(triangle, torch.from_numpy(vector[:, None]), upper=upper)
-        return self._objective.team.agree(solution.numpy()[:, 0])
+        column = torch.from_numpy(vector[:, None]).to(triangle.dtype)
+        solution = torch.linalg.solve_triangular(triangle, column, upper=upper)
+        return self._objective.team.agree(solution.numpy()[:, 0].astype(np.float64))
 
     def whiten(self, gradient: np.ndarray) -> np.ndarray:
         return self._solve(self.factor.R.T, gradient[self._free] / self.factor.scale, upper=False)
@@ -35,7 +40,7 @@ class FullMetric:
 
     def noise(self, theta: np.ndarray) -> float:
         """The decrement that rounding alone causes, in the logits and in the gradient."""
-        return (4 * EPSILON * (dot(np.abs(theta[self._free]), self.factor.scale) + 1 / self.factor.least_pivot)) ** 2
+        return (4 * EPSILON * (dot(np.abs(theta[self._free]), self.factor.scale) + 1 / self.factor.thinnest)) ** 2
 
     def holds(self, theta: np.ndarray, newton_step: np.ndarray) -> bool:
         """Whether a small decrement in this metric means that a finite minimum is near.
@@ -44,10 +49,12 @@ class FullMetric:
         would still move it far. Where the other rows hold every direction, the step can be made up by
         reweighting their residuals without a change of sign, which proves that they are not separated.
         """
+        if self._l2 == 0 and self.factor.thinnest < SINGULAR:
+            return False
         objective, hessian, faded_rows = self._objective, self.hessian, []
-        for X, weights in hessian.sample:
-            counted, moves = hessian.factors(X), objective.logits(X, newton_step).abs_()
-            faded = curvature_at(objective.logits(X, theta)) < counted * moves.mul_(10).clamp_(min=FADED)
+        for X, weights, counted in hessian.terms():
+            least_share = FADED if self._l2 else objective.logits(X, 10 * newton_step).abs_().clamp_(min=FADED)
+            faded = objective.curvatures(X, theta) < counted * least_share
             if faded.any():
                 faded_rows.append(hessian.rows(X[faded], (weights * counted)[faded]).cpu())
             if sum(map(len, faded_rows)) > MAX_FADED_ROWS:
@@ -65,21 +72,26 @@ class DiagonalMetric:
     """Centres and scales each column by its curvature-weighted moments. It takes O(n) memory."""
 
     def __init__(self, objective: Objective, theta: np.ndarray, l2: float) -> None:
-        self._objective, self._l2, mass = objective, l2, np.zeros(1)
+        self._objective, self._l2 = objective, l2
 
         def row_weights(block: Block) -> torch.Tensor:
-            weights = objective.weights(block) * curvature_at(objective.logits(block.X, theta))
-            mass[0] += float(weights.sum())
-            return weights
+            return objective.weights(block) * objective.curvatures(block.X, theta)
 
         if theta[:-1].any():
-            first, second = objective.moments(row_weights)
-            total = objective.team.add(mass)[0]
+            first, second = (objective.moment(row_weights, squared) for squared in (False, True))
+            total = objective.add_up(row_weights)
         else:
-            total = float(curvature_at(torch.from_numpy(theta[-1:])))
+            total = flat_curvature(theta)
             first, second = total * objective.mean, total * objective.mean_square
         self._centre = first / total if objective.bias and total else np.zeros_like(first)
-        diagonal = np.append(np.maximum(second - self._centre * first, 1e-12 * second) + l2, total)
+        diagonal = np.maximum(second - self._centre * first, 1e-12 * second) + l2
+        if l2 and objective.columns > objective.census.rows:
+            # Columns of one scale keep the steps in the span of the rows, where the optimum lies.
+            typical = np.median(diagonal)
+            diagonal = typical * SCALE_STEP ** np.round(np.log(diagonal / typical) / np.log(SCALE_STEP))
+        # Fewer rows than columns share the same trace among fewer directions. The bias is scaled to match them.
+        self.crowding = max(1.0, (1 - l2 / diagonal[diagonal > 0]).clip(0).sum() / objective.census.rows)
+        diagonal = np.append(diagonal, total / self.crowding)
         movable = np.append(~objective.constant, objective.bias) & (diagonal > 0)
         self._scale = np.sqrt(diagonal)
         self._inverse = movable / np.where(movable, self._scale, 1)
@@ -94,12 +106,3 @@ class DiagonalMetric:
 
     def noise(self, theta: np.ndarray) -> float:
         return (4 * EPSILON * (dot(np.abs(theta), self._scale) + 1)) ** 2
-
-    def holds(self, theta: np.ndarray, newton_step: np.ndarray) -> bool:
-        """A penalty makes the minimum finite. Without one, the step must leave every logit nearly alone."""
-        if self._l2:
-            return True
-        objective = self._objective
-        blocks = objective.examples.blocks(SCRATCH_ROWS)
-        moving = sum(float(objective.weights(b) @ (objective.logits(b.X, newton_step).abs() > 0.01).double()) for b in blocks)
-        return not objective.team.add(np.array([moving], float))[0]

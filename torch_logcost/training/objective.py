@@ -5,6 +5,7 @@ with a large offset loses no digits, and the user's bias is b = c − shift·w. 
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -29,12 +30,13 @@ class Point(NamedTuple):
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> float:
-    """Not through NumPy's BLAS, whose threads would spin against torch's."""
-    return float(np.einsum("i,i", a, b))
+    """Long vectors stay out of NumPy's BLAS, which would start threads that spin against torch's."""
+    return float(a.dot(b) if len(a) < 8192 else np.einsum("i,i", a, b))
 
 
-def curvature_at(logits: Tensor) -> Tensor:
-    return formula.curvature(logits.abs().neg_().exp_())
+def flat_curvature(theta: np.ndarray) -> float:
+    """Every row's curvature while the weights are 0."""
+    return float(formula.curvature(torch.from_numpy(np.exp(-np.abs(theta[-1:])))))
 
 
 class Objective:
@@ -42,14 +44,19 @@ class Objective:
         self.examples, self.team, self.bias = examples, team, bias
         self.census = take_census(examples, team)
         self.columns = examples.columns
+        self._equal_shares = self.on_device(np.full(min(examples.rows, SCRATCH_ROWS), 1 / self.census.mass))
         self.shift = self._typical_row() if bias else np.zeros(self.columns)
         self._shift = self.on_device(self.shift) if self.shift.any() or not examples.is_sparse else None
-        self.mean, self.mean_square = self.moments(self.weights)
+        self.mean_square = self.moment(self.weights, squared=True)
         if not np.isfinite(self.mean_square).all():
             team.gather(self._refuse_non_finite)
             column = np.flatnonzero(~np.isfinite(self.mean_square))[0]
             raise ValueError(f"column {column} of X is too large to square in float64; rescale it")
         self.constant = self.mean_square == 0
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        return self.moment(self.weights, squared=False)
 
     def on_device(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.examples.device)
@@ -66,26 +73,31 @@ class Objective:
         return penalised(Point(theta, float(sums[-1]), sums[:-1]), l2)
 
     def logits(self, X: Tensor, theta: np.ndarray) -> Tensor:
-        return self.logits_and_norms(X, theta, None)[0]
+        return self.row_products(X, theta[:-1], squared=False).add_(theta[-1])
 
-    def logits_and_norms(self, X: Tensor, theta: np.ndarray, factors: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Also each row's sum of factors · (x − shift)², from the same read."""
-        logits, norms = backend_for(X).products(X, self._shift, self.on_device(theta[:-1]), factors, False)
-        return logits.add_(theta[-1]), norms
+    def curvatures(self, X: Tensor, theta: np.ndarray) -> Tensor:
+        if theta[:-1].any():
+            return formula.curvature(self.logits(X, theta).abs_().neg_().exp_())
+        return torch.full(X.shape[:1], flat_curvature(theta), dtype=torch.float64, device=X.device)
+
+    def row_products(self, X: Tensor, vector: np.ndarray, squared: bool) -> Tensor:
+        return backend_for(X).product(X, self._shift, self.on_device(vector), squared, False)
 
     def weights(self, block: Block) -> Tensor:
-        """Each row's share of the total weight."""
+        """Each row's share of the total weight, for a block of up to SCRATCH_ROWS. Do not write to it."""
         if block.weight is None:
-            return block.y.new_full(block.y.shape, 1 / self.census.mass, dtype=torch.float64)
+            return self._equal_shares[: len(block.y)]
         return block.weight.double() / self.census.mass
 
-    def moments(self, row_weights: Callable[[Block], Tensor]) -> np.ndarray:
-        """Each column's weighted sums of x − shift and of its square."""
-        sums = np.zeros((2, self.columns))
+    def add_up(self, row_values: Callable[[Block], Tensor]) -> float:
+        total = sum(float(row_values(block).sum()) for block in self.examples.blocks(SCRATCH_ROWS))
+        return float(self.team.add(np.array([total], float))[0])
+
+    def moment(self, row_weights: Callable[[Block], Tensor], squared: bool) -> np.ndarray:
+        """Each column's weighted sum of x − shift, or of its square."""
+        sums = np.zeros(self.columns)
         for block in self.examples.blocks(SCRATCH_ROWS):
-            weights = row_weights(block)
-            for row, part in zip(sums, backend_for(block.X).products(block.X, self._shift, weights, weights, True), strict=True):
-                row += part.cpu().numpy()  # type: ignore[union-attr]
+            sums += backend_for(block.X).product(block.X, self._shift, row_weights(block), squared, True).cpu().numpy()
         return self.team.add(sums)
 
     def _typical_row(self) -> np.ndarray:

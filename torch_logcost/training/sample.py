@@ -7,50 +7,58 @@ import torch
 from torch import Tensor
 
 from ..arrays import take_rows
-from .objective import SCRATCH_ROWS, Objective, curvature_at
+from .examples import Block
+from .objective import SCRATCH_ROWS, Objective
 
-CHUNK_ENTRIES = 2**18
-MIN_CHUNK_ROWS = 1024
+CHUNK_ENTRIES = 2**19
 GOLDEN = (5**0.5 - 1) / 2
 
 # From a block of rows, the factor that each one carries in a sum.
 RowFactors = Callable[[Tensor], Tensor]
 
 
+def _marks(count: int) -> Tensor:
+    """One point in each of the intervals (i, i + 1), placed so that no period in the rows can hide from them."""
+    draws = np.arange(count)
+    return torch.from_numpy(draws + np.modf((draws + 1) * GOLDEN)[0])
+
+
 class Sample:
     """About `size` rows, or all of them where that would be half or more.
 
     A row's chance is its curvature times its squared length in standard units. Its entry in a rare
-    column is huge in those units, so no column is missed. The choice uses no random numbers.
+    column is huge in those units, so no column is missed. Choosing `evenly` instead saves reading
+    X, but can miss one. Neither way uses random numbers.
     """
 
-    def __init__(self, objective: Objective, theta: np.ndarray, size: float) -> None:
+    def __init__(self, objective: Objective, theta: np.ndarray, size: float, evenly: bool = False) -> None:
         self.objective = objective
         self.is_whole = 2 * size >= objective.census.rows
-        self._chunk_rows = max(CHUNK_ENTRIES // (objective.columns + 1), MIN_CHUNK_ROWS)
+        self._chunk_rows = min(max(CHUNK_ENTRIES // (objective.columns + 1), 512), 8192)
         self._chosen: list[tuple[Tensor, Tensor]] = []
         if not self.is_whole:
-            self._choose(theta, size / objective.census.rows)
+            share, choose = size / objective.census.rows, self._choose_evenly if evenly else self._choose
+            parts = [choose(block, theta, int(share * len(block.y)) + 1) for block in objective.examples.blocks(SCRATCH_ROWS)]
+            if parts:
+                rows, weights = (torch.cat(pieces).split(self._chunk_rows) for pieces in zip(*parts, strict=True))
+                self._chosen = [pair for pair in zip(rows, weights, strict=True) if len(pair[0])]
 
-    def _choose(self, theta: np.ndarray, share: float) -> None:
-        objective, rows, weights = self.objective, [], []
-        factors = objective.on_device(1 / np.where(objective.constant, 1, objective.mean_square))
-        for block in objective.examples.blocks(SCRATCH_ROWS):
-            logits, norms = objective.logits_and_norms(block.X, theta, factors)
-            assert norms is not None
-            # A share of the mean keeps rows in that are saturated but alone in their column.
-            chances = curvature_at(logits) if theta[:-1].any() else logits.fill_(1)
-            chances = chances.add_(chances.mean() / 16).mul_(norms.add_(1))
-            cumulative = (chances if block.weight is None else chances * block.weight).cpu().cumsum(0)
-            if cumulative[-1] > 0:
-                draws = np.arange(int(share * len(chances)) + 1)
-                spacing = float(cumulative[-1]) / len(draws)
-                marks = torch.from_numpy((draws + (draws + 1) * GOLDEN % 1) * spacing)
-                chosen, counts = torch.searchsorted(cumulative, marks).unique_consecutive(return_counts=True)
-                rows.append(chosen + block.start)
-                weights.append(counts.to(chances) * (spacing / objective.census.mass) / chances[chosen])
-        if rows:
-            self._chosen = list(zip(*(torch.cat(parts).split(self._chunk_rows) for parts in (rows, weights)), strict=True))
+    def _choose_evenly(self, block: Block, theta: np.ndarray, count: int) -> tuple[Tensor, Tensor]:
+        spacing = len(block.y) / count
+        chosen = (_marks(count) * spacing).long()
+        return chosen + block.start, self.objective.weights(block)[chosen] * spacing
+
+    def _choose(self, block: Block, theta: np.ndarray, count: int) -> tuple[Tensor, Tensor]:
+        objective = self.objective
+        norms = objective.row_products(block.X, 1 / np.where(objective.constant, 1, objective.mean_square), squared=True)
+        chances = objective.curvatures(block.X, theta)
+        # A share of the mean keeps rows in that are saturated but alone in their column.
+        chances = chances.add_(chances.mean() / 16).mul_(norms.add_(1))
+        cumulative = (chances if block.weight is None else chances * block.weight).cpu().cumsum(0)
+        spacing = float(cumulative[-1]) / count
+        marks = _marks(count if spacing > 0 else 0) * spacing
+        chosen, repeats = torch.searchsorted(cumulative, marks).unique_consecutive(return_counts=True)
+        return chosen + block.start, repeats.to(chances) * (spacing / objective.census.mass) / chances[chosen]
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Small dense chunks of rows, with weights that add up to about 1 over all chunks and ranks."""

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .conditioner import Conditioner
-from .flat import find_flat
+from .flat import Flat, find_flat
 from .hessian import Hessian
-from .metrics import FullMetric
-from .objective import SCRATCH_ROWS, Objective, curvature_at
+from .objective import SCRATCH_ROWS, Objective
+from .sample import Sample
+
+LEAST_EFFECT = 1e-7  # on a logit, of a direction of unit length; less is rounding
 
 
 def splits_all_rows(objective: Objective, theta: np.ndarray) -> bool:
@@ -37,25 +38,49 @@ def enough_to_split(objective: Objective, theta: np.ndarray) -> np.ndarray:
     return np.sort(order[:count])
 
 
-def held_by_saturated_rows(conditioner: Conditioner, theta: np.ndarray, gap: float) -> np.ndarray:
-    """Parameters that no row pins down, apart from rows whose loss is already as small as `gap`."""
-    objective, metric = conditioner.objective, conditioner.metric
-    if not isinstance(metric, FullMetric):
-        return one_sided_columns(objective)
+def held_by_saturated_rows(counted: Hessian, theta: np.ndarray, gap: float) -> Flat | None:
+    """Directions that no row pins down, apart from rows whose loss is already as small as `gap`."""
+    objective = counted.sample.objective
     level = min(1e-3, max(1e-30, 100 * gap * objective.census.mass / objective.census.lightest))
 
     def unsaturated(X: Tensor) -> Tensor:
-        return (curvature_at(objective.logits(X, theta)) > level).double()
+        return (objective.curvatures(X, theta) > level).double()
 
-    hessian = Hessian(metric.hessian.sample, unsaturated, conditioner.free)
-    flat = find_flat(hessian, hessian.factor(0.0))
-    return np.empty(0, int) if flat is None else flat.involved
+    hessian = Hessian(counted.sample, unsaturated, counted.free)
+    return find_flat(hessian, hessian.factor(0.0))
+
+
+def can_run_away(sample: Sample, theta: np.ndarray, flat: Flat) -> bool:
+    """Whether some mix of the flat directions helps some of the saturated rows and harms none: a linear program."""
+    from scipy.optimize import linprog
+
+    objective, parts = sample.objective, [np.empty((0, flat.basis.shape[1]))]
+    basis = objective.on_device(flat.basis)
+    for X, weights in sample:
+        rows = X[weights > 0]
+        effects = (rows.double() - objective.on_device(objective.shift)) @ basis[:-1] + basis[-1]
+        effects = (effects * objective.logits(rows, theta).sign()[:, None]).cpu().numpy()
+        effects[np.abs(effects) < LEAST_EFFECT] = 0
+        effects = effects[effects.any(1)]
+        parts.append(np.unique(effects / np.abs(effects).max(1, keepdims=True), axis=0))
+    gains = np.concatenate([part for shard in objective.team.gather(lambda: parts) for part in shard])
+    best = linprog(-gains.sum(0), -gains, np.zeros(len(gains)), bounds=(-1, 1)) if len(gains) else None
+    return bool(objective.team.agree(np.array([float(best is None or not best.success or best.fun < -1e-5)]))[0])
+
+
+def drifting_columns(objective: Objective, drift: np.ndarray) -> np.ndarray:
+    """The columns behind a move that changed logits but not J. It is the sign of separation where no Hessian fits."""
+    if not objective.add_up(lambda block: objective.weights(block) * (objective.logits(block.X, drift).abs() > 0.5)):
+        return np.empty(0, int)
+    effects = np.abs(drift[:-1]) * np.sqrt(objective.mean_square)
+    return np.flatnonzero(effects > 1e-3 * effects.max())
 
 
 def one_sided_columns(objective: Objective) -> np.ndarray:
     """Columns that separate alone: raising the weight, or else lowering it, harms no row."""
     harmed = np.zeros((2, objective.columns))
-    for block in objective.examples.blocks(max(1, 2**22 * objective.examples.rows // max(objective.examples.entries, 1))):
+    block_rows = min(SCRATCH_ROWS, 1 + 2**22 * objective.examples.rows // max(objective.examples.entries, 1))
+    for block in objective.examples.blocks(block_rows):
         entries = block.X.to_sparse_coo().coalesce()
         (rows, columns), signs = entries.indices(), entries.values().double().sign()
         counted = objective.weights(block)[rows] > 0

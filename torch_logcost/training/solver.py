@@ -10,14 +10,17 @@ import numpy as np
 
 from . import separation
 from .conditioner import Conditioner
-from .flat import SINGULAR
 from .metrics import FullMetric
 from .objective import Objective, Point, dot
 from .steps import COST_NOISE, Directions, line_search
 
 MEMORY = 10
 GD_STEPS_PER_METRIC = 50
-SEPARATION_GAP = 1e-12
+# Gaps, as shares of J.
+FREE_STEP_GAP = 1e-9  # below this, a last step is taken without a pass to confirm it
+SEPARATION_GAP = 1e-12  # below this, a step that still moves a logit is suspect
+BLIND_TOL = 1e-18  # how far to go on where only drift can show separation
+DOUBTS = 3
 DIVERGED_RISES = 50
 
 
@@ -62,18 +65,25 @@ class Run:
         self.history.append(self.point.cost)
         self.conditioner.begin(self.point.theta, self.l2)
         self._best, self._rises, self._doubts = self.point, 0, 0
+        self._anchor: np.ndarray | None = None  # where J first stopped falling
         self._restart()
         while (status := self._iterate()) is None:
             report(self.point.cost)
-        if status in (Status.MAX_ITER, Status.STALLED) and self.l2 == 0 and self._is_plainly_separated():
+        if self._is_blind and status not in (Status.SEPARATED, Status.DIVERGED) and self._shows_separation():
             status = Status.SEPARATED
         if status == Status.DIVERGED:
             self.point = self._best
         self.status = status
 
+    @property
+    def _is_blind(self) -> bool:
+        """Whether the minimum may be at infinity, with no Hessian to tell."""
+        return self.l2 == 0 and not isinstance(self.conditioner.metric, FullMetric)
+
     def _restart(self) -> None:
-        self._directions = Directions(MEMORY if self.settings.solver == "auto" else 0)
-        self._gradient = self.conditioner.metric.whiten(self.point.gradient)
+        metric = self.conditioner.metric
+        self._directions = Directions(MEMORY if self.settings.solver == "auto" else 0, 1 / metric.crowding)
+        self._gradient = metric.whiten(self.point.gradient)
         self._last_gap = math.inf
 
     def _refresh(self) -> None:
@@ -83,58 +93,58 @@ class Run:
     def _iterate(self) -> Status | None:
         """One step, or one change of metric, or the reason to stop."""
         conditioner, point, settings = self.conditioner, self.point, self.settings
-        metric, census = conditioner.metric, self.objective.census
+        metric, census, is_fresh = conditioner.metric, self.objective.census, conditioner.age == 0
         direction = self._directions.propose(self._gradient)
         self.gap = max(dot(self._gradient, self._gradient), -dot(self._gradient, direction)) / 2
         noise = metric.noise(point.theta)
-        target = settings.tol * point.cost + noise
-        if self.gap <= target and self._has_converged(direction):
-            return Status.CONVERGED
+        target = (min(settings.tol, BLIND_TOL) if self._is_blind else settings.tol) * point.cost + noise
+        may_run_away = self.l2 == 0 and self.gap <= SEPARATION_GAP * point.cost + noise
+        if may_run_away and self._anchor is None:
+            self._anchor = point.theta
+
+        # Below this cost no row can be on the wrong side.
         if self.l2 == 0 and point.cost * census.mass < math.log(2) * census.lightest and self._splits_all_rows():
             return Status.SEPARATED
-        negligible = self.gap <= SEPARATION_GAP * point.cost + noise
-        if conditioner.age and (self.gap <= target or (negligible and self._doubts) or self._wants_new_metric(target)):
+        if self.gap <= target or (may_run_away and (is_fresh or self._doubts)):
+            if isinstance(metric, FullMetric) and not metric.holds(point.theta, metric.unwhiten(-self._gradient)):
+                if not is_fresh:
+                    self._refresh()
+                    return None
+                if may_run_away and (status := self._judge_running_logits(metric, target)):
+                    return status
+            elif self.gap <= target:
+                if settings.lr is None and self.gap <= FREE_STEP_GAP * point.cost:
+                    self.last_step = metric.unwhiten(direction)
+                return Status.CONVERGED
+        elif not is_fresh and self._wants_new_metric(target):
             self._refresh()
             return None
-        if self.l2 == 0 and negligible and self._keeps_running(target):
-            return Status.SEPARATED
         if len(self.history) > settings.max_iter:
             return Status.DIVERGED if settings.lr and self._rose_lately() else Status.MAX_ITER
         self._last_gap = self.gap
         return self._search(direction) if settings.lr is None else self._textbook_step(settings.lr)
 
-    def _has_converged(self, direction: np.ndarray) -> bool:
-        metric = self.conditioner.metric
-        if self.l2 == 0 and isinstance(metric, FullMetric) and metric.factor.least_pivot < SINGULAR:
-            return False
-        if not metric.holds(self.point.theta, metric.unwhiten(-self._gradient)):
-            return False
-        if self.settings.lr is None and self.gap <= 1e-9 * self.point.cost:
-            self.last_step = metric.unwhiten(direction)
-        return True
-
     def _wants_new_metric(self, target: float) -> bool:
         conditioner, settings = self.conditioner, self.settings
-        if settings.lr is not None:
+        if settings.lr is not None or not conditioner.is_due():
             return False
         if settings.solver == "gd":
-            return conditioner.age >= GD_STEPS_PER_METRIC and conditioner.is_due()
-        # At the present rate, would the rest of the way cost less than a new metric?
+            return conditioner.age >= GD_STEPS_PER_METRIC
+        # Is progress slower than a new metric would make it, and the rest of the way dearer than building one?
         rate = min(self.gap / self._last_gap, 1) if self._last_gap else 1
-        return conditioner.is_due() and self.gap * rate ** (min(conditioner.matrix_price(), 10) + 2) > target
+        is_slow = rate > min(0.25, 3 * conditioner.fresh_rate())
+        return is_slow and self.gap * rate ** (min(conditioner.matrix_price(), 10) + 1) > target
 
-    def _keeps_running(self, target: float) -> bool:
-        """Whether Newton steps go on moving some logits although J no longer falls."""
-        if self.gap > target and (self.conditioner.age or self._is_settled()):
-            return False
+    def _judge_running_logits(self, metric: FullMetric, target: float) -> Status | None:
+        """Newton steps go on moving some logits although J no longer falls. Do they ever stop?"""
         self._doubts += 1
-        if self._doubts >= 3:
-            self.unbounded = separation.held_by_saturated_rows(self.conditioner, self.point.theta, self.gap)
-        return len(self.unbounded) > 0
-
-    def _is_settled(self) -> bool:
-        metric = self.conditioner.metric
-        return metric.holds(self.point.theta, metric.unwhiten(-self._gradient))
+        if self._doubts % DOUBTS or not (flat := separation.held_by_saturated_rows(metric.hessian, self.point.theta, self.gap)):
+            return None
+        if separation.can_run_away(metric.hessian.sample, self.point.theta, flat):
+            self.unbounded = flat.involved
+            return Status.SEPARATED
+        # They stop, but perhaps where float64 can no longer see the rows that stop them.
+        return Status.CONVERGED if self.gap <= target and self._doubts >= 5 * DOUBTS else None
 
     def _splits_all_rows(self) -> bool:
         self.fully_separated = separation.splits_all_rows(self.objective, self.point.theta)
@@ -142,11 +152,11 @@ class Run:
             self.unbounded = separation.enough_to_split(self.objective, self.point.theta)
         return self.fully_separated
 
-    def _is_plainly_separated(self) -> bool:
-        if isinstance(self.conditioner.metric, FullMetric):
-            return False
+    def _shows_separation(self) -> bool:
         if not self._splits_all_rows():
             self.unbounded = separation.one_sided_columns(self.objective)
+        if not len(self.unbounded) and self._anchor is not None:
+            self.unbounded = separation.drifting_columns(self.objective, self.point.theta - self._anchor)
         return len(self.unbounded) > 0
 
     def _evaluate(self, theta: np.ndarray) -> Point:
@@ -159,6 +169,9 @@ class Run:
 
     def _search(self, direction: np.ndarray) -> Status | None:
         was_fresh, before = self.conditioner.age == 0, self._gradient
+        if not self.point.theta[:-1].any():
+            # From zero weights the decrement is R², and 1 / (1 − R²) stretches the step to Fisher's discriminant.
+            direction = direction / (1 - min(2 * self.gap, 0.8))
         found = line_search(self._evaluate, self.point, self.conditioner.metric.unwhiten(direction))
         if found is None or np.array_equal(found[0].theta, self.point.theta):
             if was_fresh:

@@ -14,9 +14,9 @@ COST_NOISE = 1e-11
 class Directions:
     """L-BFGS in whitened variables. With no memory it is gradient descent with Barzilai and Borwein's step."""
 
-    def __init__(self, memory: int) -> None:
+    def __init__(self, memory: int, rate: float) -> None:
         self._pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=memory)
-        self._rate = 1.0
+        self._rate = rate
 
     def learn(self, step: np.ndarray, gradient_change: np.ndarray) -> None:
         curvature = dot(step, gradient_change)
@@ -41,8 +41,11 @@ def line_search(evaluate: Callable[[np.ndarray], Point], start: Point, direction
     Near the minimum, changes in J drown in rounding long before its slope does, so the slope decides.
     """
     start_slope = dot(start.gradient, direction)
-    best, length, shortened = None, 1.0, False
-    for _ in range(MAX_TRIALS if start_slope < 0 else 0):
+    if not start_slope < 0:
+        return None
+    # J cannot fall below 0, so a step that promises far more than that is cut at once.
+    best, length, shortened = None, min(1.0, 10 * start.cost / -start_slope), False
+    for _ in range(MAX_TRIALS):
         point = evaluate(start.theta + length * direction)
         slope, rise = dot(point.gradient, direction), point.cost - start.cost
         if rise <= 1e-4 * length * start_slope or (rise <= COST_NOISE * start.cost and slope <= -0.8 * start_slope):

@@ -3,10 +3,11 @@
 from numba import config
 
 from .elementwise import add_up, elementwise, rescale
-from .linear import linear, products
+from .gram import add_gram
+from .linear import linear, product
 from .memory import HAS_FLOAT16
 
-__all__ = ["add_up", "elementwise", "is_usable", "linear", "products", "rescale"]
+__all__ = ["add_gram", "add_up", "elementwise", "is_usable", "linear", "product", "rescale"]
 
 
 def is_usable() -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import torch_ops
 from ..contract import target_slack
 from .launch import Kernel
-from .matrices import MAX_BLOCK, describe, times, times_transposed
+from .matrices import HEIGHT, MAX_BLOCK, Sweep, describe, times, times_transposed
 from .memory import advance, load, register, scratch, store
 from .simd import first, inline, length, repeat, total
 from .vector_formula import example, loss, slope
@@ -36,7 +36,7 @@ def _linear(
         count = min(plan.block_rows, plan.rows - start)
         for i in range(0, count, length(like)):
             store(block, i, MAX_BLOCK, like)
-        times(X, start, count, shift, False, w, block)
+        times(X, start, count, shift, Sweep(False, 0, HEIGHT // 2), w, block)
         loss_sums, slope_sums = like, like
         for i in range(0, count, length(like)):
             row, left = start + i, count - i
@@ -51,27 +51,24 @@ def _linear(
             store(slopes, row, left, values)
         result += total(loss_sums)
         if gradients is not None:
-            times_transposed(X, start, count, shift, False, block, gradient)
+            times_transposed(X, start, count, shift, Sweep(False, HEIGHT // 2, HEIGHT), block, gradient)
             gradient[X.columns] += total(slope_sums)
     return result
 
 
 @Kernel
-def _row_products(task: int, plan: Any, X: Any, shift: Any, plain: Any, squared: Any, powers: int, out: Any) -> float:
+def _row_products(task: int, plan: Any, X: Any, shift: Any, squared: int, vector: Any, out: Any) -> float:
     for start in _rows_of(task, plan):
-        count = min(plan.block_rows, plan.rows - start)
-        for power in range(powers):
-            times(X, start, count, shift, power == 1, squared if power else plain, advance(out, power * plan.rows + start))
+        times(X, start, min(plan.block_rows, plan.rows - start), shift, Sweep(squared == 1, 0, HEIGHT), vector, advance(out, start))
     return 0.0
 
 
 @Kernel
-def _column_products(task: int, plan: Any, X: Any, shift: Any, plain: Any, squared: Any, powers: int, out: Any) -> float:
+def _column_products(task: int, plan: Any, X: Any, shift: Any, squared: int, vector: Any, out: Any) -> float:
+    sums = advance(out, task * X.columns)
     for start in _rows_of(task, plan):
         count = min(plan.block_rows, plan.rows - start)
-        for power in range(powers):
-            vector = advance(squared if power else plain, start)
-            times_transposed(X, start, count, shift, power == 1, vector, advance(out, (task * powers + power) * X.columns))
+        times_transposed(X, start, count, shift, Sweep(squared == 1, 0, HEIGHT), advance(vector, start), sums)
     return 0.0
 
 
@@ -118,19 +115,12 @@ def _add_tasks(partial: Tensor, tasks: int, size: int) -> Tensor:
         return torch.from_numpy(partial.numpy().reshape(tasks, size).sum(0))
 
 
-def products(
-    X: Tensor, shift: Tensor | None, plain: Tensor, squared: Tensor | None, transposed: bool
-) -> tuple[Tensor, Tensor | None]:
+def product(X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, transposed: bool) -> Tensor:
     described = describe(X)
     if described is None:
-        return torch_ops.products(X, shift, plain, squared, transposed)
-    matrix, entries, block_rows = described
-    m, n = X.shape
+        return torch_ops.product(X, shift, vector, squared, transposed)
+    (matrix, entries, block_rows), (m, n) = described, X.shape
     tasks, plan = _split(m, n, entries, block_rows)
-    powers = 1 if squared is None else 2
-    out = plain.new_zeros(powers * (tasks * n if transposed else m))
-    kernel = _column_products if transposed else _row_products
-    kernel(tasks, plan, matrix, shift, _flat(plain), _flat(plain if squared is None else squared), powers, out)
-    if transposed:
-        out = _add_tasks(out, tasks, powers * n)
-    return (out, None) if squared is None else (out[: X.shape[transposed]], out[X.shape[transposed] :])
+    out = vector.new_zeros(tasks * n if transposed else m)
+    (_column_products if transposed else _row_products)(tasks, plan, matrix, shift, int(squared), vector.contiguous(), out)
+    return _add_tasks(out, tasks, n) if transposed else out

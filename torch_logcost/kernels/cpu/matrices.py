@@ -1,7 +1,7 @@
 """Products of a block of rows with a vector, for row-major, column-major and CSR matrices.
 
 `times` adds (X − shift)·vector to `out` for `count` rows from `start`, and `times_transposed` adds the
-product with that block's transpose. With `squared`, each entry is squared first. A column-major
+product with that block's transpose. A `squared` sweep squares each entry first. A column-major
 block is a row-major one transposed, so the two dense routines swap roles.
 """
 
@@ -19,51 +19,76 @@ HEIGHT = 8  # rows in a tile
 MAX_BLOCK = 4096
 
 
+class Sweep(NamedTuple):
+    """One product with a block. While it runs it prefetches these rows of each tile of a later block.
+
+    Two sweeps of one block take half of the rows each, so that memory works through both.
+    """
+
+    squared: bool
+    first_fetched: int
+    last_fetched: int
+
+
+class _Block(NamedTuple):
+    """Rows of contiguous entries, less a shift for each column or for each row."""
+
+    data: Any
+    stride: int
+    rows: int
+    width: int
+    by_column: Any
+    by_row: Any
+    ahead: int  # from an entry to its place in the block to prefetch
+
+
 @inline
-def _entries(
-    data: Any, stride: int, rows: int, width: int, row: int, column: int, by_column: Any, by_row: Any, squared: bool, like: Any
-) -> Any:
-    tile = load_tile(advance(data, row * stride + column), stride, rows - row, width - column, like, HEIGHT)
+def _less_shift(tile: Any, by_column: Any, by_row: Any, rows: int, columns: int, like: Any) -> Any:
     if by_column is not None:
-        tile = tile - repeat(load(by_column, column, width - column, like), HEIGHT)
+        tile = tile - repeat(load(by_column, 0, columns, like), HEIGHT)
     if by_row is not None:
-        tile = tile - load_spread(advance(by_row, row), rows - row, like, HEIGHT)
-    return tile * tile if squared else tile
+        tile = tile - load_spread(by_row, rows, like, HEIGHT)
+    return tile
 
 
 @inline
-def _fetch_ahead(upcoming: Any, stride: int, row: int, column: int) -> None:
-    """Asks for half a tile of a later block, so that memory works through both sweeps of this one."""
-    for r in range(HEIGHT // 2):
-        prefetch(advance(upcoming, (row + r) * stride + column))
+def _tile(block: Any, sweep: Any, row: int, column: int, like: Any) -> Any:
+    corner, rows, columns = advance(block.data, row * block.stride + column), block.rows - row, block.width - column
+    for r in range(sweep.first_fetched, sweep.last_fetched):
+        prefetch(advance(corner, block.ahead + r * block.stride))
+    tile = load_tile(corner, block.stride, rows, columns, like, HEIGHT)
+    tile = _less_shift(tile, advance(block.by_column, column), advance(block.by_row, row), rows, columns, like)
+    return tile * tile if sweep.squared else tile
 
 
 @inline
-def _dot_rows(
-    data: Any, stride: int, rows: int, width: int, by_column: Any, by_row: Any, squared: bool, vector: Any, out: Any, upcoming: Any
-) -> None:
+def _dot_rows(block: Any, sweep: Any, vector: Any, out: Any) -> None:
     like = register(vector)
-    for row in range(0, rows, HEIGHT):
+    for row in range(0, block.rows, HEIGHT):
         sums = repeat(like, HEIGHT)
-        for column in range(0, width, length(like)):
-            entries = _entries(data, stride, rows, width, row, column, by_column, by_row, squared, like)
-            sums += entries * repeat(load(vector, column, width - column, like), HEIGHT)
-            _fetch_ahead(upcoming, stride, row, column)
-        accumulate(out, row, rows - row, row_sums(sums, HEIGHT))
+        for column in range(0, block.width, length(like)):
+            sums += _tile(block, sweep, row, column, like) * repeat(load(vector, column, block.width - column, like), HEIGHT)
+        accumulate(out, row, block.rows - row, row_sums(sums, HEIGHT))
 
 
 @inline
-def _add_rows(
-    data: Any, stride: int, rows: int, width: int, by_column: Any, by_row: Any, squared: bool, vector: Any, out: Any, upcoming: Any
-) -> None:
+def _add_rows(block: Any, sweep: Any, vector: Any, out: Any) -> None:
     like = register(vector)
-    for column in range(0, width, length(like)):
+    for column in range(0, block.width, length(like)):
         sums = repeat(like, HEIGHT)
-        for row in range(0, rows, HEIGHT):
-            entries = _entries(data, stride, rows, width, row, column, by_column, by_row, squared, like)
-            sums += entries * load_spread(advance(vector, row), rows - row, like, HEIGHT)
-            _fetch_ahead(upcoming, stride, row, column)
-        accumulate(out, column, width - column, column_sums(sums, HEIGHT))
+        for row in range(0, block.rows, HEIGHT):
+            sums += _tile(block, sweep, row, column, like) * load_spread(advance(vector, row), block.rows - row, like, HEIGHT)
+        accumulate(out, column, block.width - column, column_sums(sums, HEIGHT))
+
+
+@inline
+def _rows(X: Any, start: int, count: int, shift: Any) -> Any:
+    return _Block(advance(X.data, start * X.stride), X.stride, count, X.columns, shift, None, 2 * count * X.stride)
+
+
+@inline
+def _columns(X: Any, start: int, count: int, shift: Any, first: int, columns: int) -> Any:
+    return _Block(advance(X.data, start + first * X.stride), X.stride, columns, count, None, advance(shift, first), count)
 
 
 class RowMajor(NamedTuple):
@@ -71,13 +96,11 @@ class RowMajor(NamedTuple):
     stride: int
     columns: int
 
-    def times(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
-        block, upcoming = advance(X.data, start * X.stride), advance(X.data, (start + 2 * count) * X.stride)
-        _dot_rows(block, X.stride, count, X.columns, shift, None, squared, vector, out, upcoming)
+    def times(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
+        _dot_rows(_rows(X, start, count, shift), sweep, vector, out)
 
-    def times_transposed(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
-        block, upcoming = advance(X.data, start * X.stride), advance(X.data, (start + 2 * count + HEIGHT // 2) * X.stride)
-        _add_rows(block, X.stride, count, X.columns, shift, None, squared, vector, out, upcoming)
+    def times_transposed(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
+        _add_rows(_rows(X, start, count, shift), sweep, vector, out)
 
 
 class ColumnMajor(NamedTuple):
@@ -85,13 +108,12 @@ class ColumnMajor(NamedTuple):
     stride: int
     columns: int
 
-    def times(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
+    def times(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
         for j in range(0, X.columns, HEIGHT):  # no more streams at a time than the hardware prefetches
-            band, height = advance(X.data, start + j * X.stride), min(HEIGHT, X.columns - j)
-            _add_rows(band, X.stride, height, count, None, advance(shift, j), squared, advance(vector, j), out, advance(band, count))
+            _add_rows(_columns(X, start, count, shift, j, min(HEIGHT, X.columns - j)), sweep, advance(vector, j), out)
 
-    def times_transposed(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
-        _dot_rows(advance(X.data, start), X.stride, X.columns, count, None, shift, squared, vector, out, advance(X.data, start + count + HEIGHT // 2 * X.stride))
+    def times_transposed(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
+        _dot_rows(_columns(X, start, count, shift, 0, X.columns), sweep, vector, out)
 
 
 @inline
@@ -116,23 +138,23 @@ class Csr(NamedTuple):
     indices: Any
     columns: int
 
-    def times(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
+    def times(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
         for row in range(count):
-            out[row] += _sparse_dot(X, start + row, shift, squared, vector)
+            out[row] += _sparse_dot(X, start + row, shift, sweep.squared, vector)
 
-    def times_transposed(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
+    def times_transposed(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
         for row in range(count):
             factor = vector[row]
             for k in range(X.starts[start + row], X.starts[start + row + 1]):
-                out[X.indices[k]] += _stored(X, k, shift, squared) * factor
+                out[X.indices[k]] += _stored(X, k, shift, sweep.squared) * factor
 
 
 def _by_format(method: str) -> Any:
-    def function(X: Any, start: int, count: int, shift: Any, squared: bool, vector: Any, out: Any) -> None:
+    def function(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
         raise TypeError("only compiled code can call this")
 
     @overload(function, strict=False, jit_options={"forceinline": True, "error_model": "numpy"})
-    def choose(X: Any, start: Any, count: Any, shift: Any, squared: Any, vector: Any, out: Any) -> Any:
+    def choose(X: Any, start: Any, count: Any, shift: Any, sweep: Any, vector: Any, out: Any) -> Any:
         return getattr(X.instance_class, method)
 
     return function

@@ -5,11 +5,11 @@ import shutil
 
 import torch
 
-from ..torch_ops import add_up, products
+from ..torch_ops import add_gram, add_up, product
 from .elementwise import elementwise, rescale
 from .linear import linear
 
-__all__ = ["add_up", "elementwise", "is_usable", "linear", "products", "rescale"]
+__all__ = ["add_gram", "add_up", "elementwise", "is_usable", "linear", "product", "rescale"]
 
 
 def is_usable() -> bool:

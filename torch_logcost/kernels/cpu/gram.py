@@ -1,0 +1,49 @@
+"""The upper triangle of AᵀA. torch has no such product, and its general one takes two to four times as long."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .launch import Kernel
+from .memory import REGISTER_BYTES, accumulate, advance, load, load_spread, register, scratch, store
+from .simd import inline, length, repeat
+
+HEIGHT = REGISTER_BYTES // 8  # a tile of sums, two registers wide, takes half of the registers
+TILE_ITEMS = 256
+DEPTH = 128  # rows of A at a time, so that a strip of them stays in the nearest cache
+STRIP_ITEMS = DEPTH * 32
+
+
+@inline
+def _add_strip(A: Any, rows: int, n: int, left: int, out: Any) -> None:
+    like = repeat(register(A), 2)
+    tile, strip = scratch(A, TILE_ITEMS), scratch(A, STRIP_ITEMS)
+    for k in range(rows):
+        store(strip, k * length(like), TILE_ITEMS, load(A, k * n + left, n - left, like))
+    for top in range(0, min(left + length(like), n), HEIGHT):
+        sums = repeat(like, HEIGHT)
+        for k in range(rows):
+            across = repeat(load(strip, k * length(like), TILE_ITEMS, like), HEIGHT)
+            sums += load_spread(advance(A, k * n + top), n - top, like, HEIGHT) * across
+        store(tile, 0, TILE_ITEMS, sums)
+        for r in range(min(HEIGHT, n - top)):
+            accumulate(out, (top + r) * n + left, n - left, load(tile, r * length(like), TILE_ITEMS, like))
+
+
+@Kernel
+def _gram(task: int, tasks: int, A: Any, m: int, n: int, out: Any) -> float:
+    """Strips of columns grow longer to the right, so they are dealt out to the tasks back and forth."""
+    width = 2 * length(register(A))
+    for start in range(0, m, DEPTH):
+        for strip in range(-(-n // width)):
+            turn = strip % (2 * tasks)
+            if min(turn, 2 * tasks - 1 - turn) == task:
+                _add_strip(advance(A, start * n), min(DEPTH, m - start), n, strip * width, out)
+    return 0.0
+
+
+def add_gram(A: Tensor, out: Tensor) -> None:
+    # Each entry is one task's sum, in row order, so the count of tasks does not change it.
+    tasks = min(torch.get_num_threads(), -(-A.shape[1] * A.itemsize // (2 * REGISTER_BYTES)))
+    _gram(tasks, tasks, A.contiguous(), *A.shape, out)
