@@ -49,8 +49,14 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     device = torch.device(options.device)
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
-    versions = [f"{name} {installed[name]}" for name in ("torch", "numba", "triton", "numpy", "scikit-learn", "glum", "pandas") if name in installed]
-    print(f"{hardware(device)}, {options.threads} threads, Python {platform.python_version()}, {', '.join(versions)}")
+    versions = [
+        f"{name} {installed[name]}"
+        for name in ("torch", "numba", "triton", "numpy", "scikit-learn", "glum", "pandas")
+        if name in installed
+    ]
+    print(
+        f"{hardware(device)}, {options.threads} threads, Python {platform.python_version()}, {', '.join(versions)}"
+    )
     for name in options.sections or (ON_A_GPU if options.device == "cuda" else SECTIONS):
         print(f"\n### {SECTIONS[name].__doc__}\n")
         torch.manual_seed(0)

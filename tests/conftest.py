@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from torch_logcost import kernels
+from torch_logcost.cli.main import main
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 BACKENDS = ["interpreter"] if INTERPRETED else ["cpu", "torch_ops", *["cuda"] * torch.cuda.is_available()]
@@ -55,3 +57,18 @@ def data():
     if "TORCH_LOGCOST_DATA" not in os.environ:
         pytest.skip("TORCH_LOGCOST_DATA does not name a folder of public data sets")
     return Path(os.environ["TORCH_LOGCOST_DATA"])
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `torch-logcost` in this process, in a scratch folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0):
+        assert main([str(argument) for argument in arguments]) == code, capsys.readouterr().err
+        shown = capsys.readouterr()
+        if code == 1:
+            assert shown.err.startswith("error: ") and shown.err.count("\n") == 1 and not shown.out
+        return json.loads(shown.out) if "--json" in arguments else shown
+
+    return run

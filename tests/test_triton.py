@@ -19,7 +19,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available() or INTERPRETED, rea
 
 @needs_triton
 def test_the_back_end_suite_under_interpretation():
-    done = run_python("-m", "pytest", "-q", "-x", "-k", "interpreter", cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"})
+    done = run_python(
+        "-m", "pytest", "-q", "-x", "-k", "interpreter", cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}
+    )
     assert " passed" in done.stdout
 
 

@@ -84,7 +84,9 @@ class BCECost(torch.autograd.Function):
             backend_for(slopes).rescale(batch, scale, upstream, slopes)
         else:
             slopes = with_huge_pages(torch.empty_like(batch.logits))
-            backend_for(slopes).elementwise(batch, upstream if upstream.dim() else upstream * scale, None, slopes)
+            backend_for(slopes).elementwise(
+                batch, upstream if upstream.dim() else upstream * scale, None, slopes
+            )
         if True not in needs[1:]:
             return slopes, None, None, None, None, None
         return slopes, *_label_gradients(batch, upstream * scale, needs), None, None
@@ -106,7 +108,9 @@ def _label_gradients(batch: Batch, upstream: Tensor, needs: tuple[bool, ...]) ->
     smoothing = smoothing or 0.0
 
     def losses(labels: Tensor, pos_weight: Tensor | None = None, smoothing: float = 0.0) -> Tensor:
-        return bce_cost(logits, labels, reduction="none", pos_weight=pos_weight, mask=mask, label_smoothing=smoothing)
+        return bce_cost(
+            logits, labels, reduction="none", pos_weight=pos_weight, mask=mask, label_smoothing=smoothing
+        )
 
     gradients: list[Any] = [None] * 3
     weighted = upstream if weight is None else upstream * weight

@@ -35,12 +35,23 @@ def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def compare(name: str, ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *arguments: Any, read: Tensor | None = None) -> None:
+def compare(
+    name: str,
+    ours: Callable[..., Tensor],
+    theirs: Callable[..., Tensor],
+    *arguments: Any,
+    read: Tensor | None = None,
+) -> None:
     torch.compiler.reset()
     works = [step(function, *arguments) for function in (ours, theirs, compiled(theirs))]
     torch.testing.assert_close(ours(*arguments).double(), theirs(*arguments).double(), rtol=1e-2, atol=1e-5)
     times = race(*works, *([] if read is None else [read.sum]))
-    row(name, *map(duration, times[:3]), ratio(min(times[1:3]), times[0]), *(f"{times[0] / t:.2f}" for t in times[3:]))
+    row(
+        name,
+        *map(duration, times[:3]),
+        ratio(min(times[1:3]), times[0]),
+        *(f"{times[0] / t:.2f}" for t in times[3:]),
+    )
 
 
 def labelled(device: torch.device, *shape: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
@@ -74,11 +85,22 @@ def _options(device: torch.device, power: int) -> None:
     size, mask = f"2^{power}", torch.rand_like(y) < 0.8
 
     def both(name: str, *arguments: Tensor, **given: Any) -> None:
-        compare(f"{size}, {name}", partial(bce_cost, **given), lambda z, y: torch_loss(z, y, **given), *(arguments or (z, y)))
+        compare(
+            f"{size}, {name}",
+            partial(bce_cost, **given),
+            lambda z, y: torch_loss(z, y, **given),
+            *(arguments or (z, y)),
+        )
 
     both("`weight`", weight=torch.rand_like(y))
     both("`pos_weight` for each label", pos_weight=torch.rand_like(y[0]) + 1)
-    compare(f"{size}, `mask`", partial(bce_cost, mask=mask), lambda z, y: (torch_loss(z, y, reduction="none") * mask).sum() / mask.sum(), z, y)
+    compare(
+        f"{size}, `mask`",
+        partial(bce_cost, mask=mask),
+        lambda z, y: (torch_loss(z, y, reduction="none") * mask).sum() / mask.sum(),
+        z,
+        y,
+    )
     both("sum", reduction="sum")
     both("no reduction", reduction="none")
     compare(f"{size}, bool targets", bce_cost, lambda z, y: torch_loss(z, y.float()), z, y.bool())
@@ -94,7 +116,9 @@ def torch_cost(X: Tensor, y: Tensor, w: Tensor, b: Tensor) -> Tensor:
     return torch_loss(X @ w + b if w.dim() == 1 else F.linear(X, w, b), y)
 
 
-def problem(device: torch.device, m: int, n: int, *k: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
+def problem(
+    device: torch.device, m: int, n: int, *k: int, dtype: torch.dtype = torch.float32
+) -> tuple[Tensor, ...]:
     unit = LogisticUnit(n, *k, device=device, dtype=dtype)
     y = torch.rand(m, *k, device=device) < (1e-3 if k else 0.3)
     return torch.randn(m, n, device=device, dtype=dtype), y.to(dtype), *unit.parameters()
@@ -113,7 +137,11 @@ def linear(device: torch.device) -> None:
 def many_labels(device: torch.device) -> None:
     """`logistic_cost` with many labels"""
     header(*COLUMNS, "Our extra MiB", "Eager's")
-    for m, n, k, layout in ((4096, 64, 60_000, "dense"), (4096, 64, 60_000, "sparse"), (4096, 768, 15_000, "dense")):
+    for m, n, k, layout in (
+        (4096, 64, 60_000, "dense"),
+        (4096, 64, 60_000, "sparse"),
+        (4096, 768, 15_000, "dense"),
+    ):
         torch.compiler.reset()
         X, Y, w, b = problem(device, m, n, k)
         works = [step(logistic_cost, X, Y.to_sparse_csr() if layout == "sparse" else Y, w, b)]
@@ -123,7 +151,12 @@ def many_labels(device: torch.device) -> None:
         for work in works[:2]:
             w.grad = b.grad = None
             memory.append(f"{extra_mebibytes(work, device):,.0f}")
-        row(f"m = {m:,}, n = {n}, k = {k:,}, {layout} Y", *map(duration, times), ratio(min(times[1:]), times[0]), *memory)
+        row(
+            f"m = {m:,}, n = {n}, k = {k:,}, {layout} Y",
+            *map(duration, times),
+            ratio(min(times[1:]), times[0]),
+            *memory,
+        )
 
 
 def small_and_odd(device: torch.device) -> None:
@@ -132,20 +165,51 @@ def small_and_odd(device: torch.device) -> None:
     compare("`BCECost.apply`, 1,001", BCECost.apply, torch_loss, *labelled(device, 1001))
     z, y = labelled(device, 333_331, 3)
     pos_weight = torch.rand_like(y[0])
-    compare("`BCECostLoss`, 333,331 × 3, `pos_weight`", BCECostLoss(pos_weight=pos_weight), nn.BCEWithLogitsLoss(pos_weight=pos_weight), z, y)
-    compare("the same, 64 × 3", BCECostLoss(pos_weight=pos_weight), nn.BCEWithLogitsLoss(pos_weight=pos_weight), *labelled(device, 64, 3))
-    compare("`bce_cost` times 0.5, 999,993", lambda z, y: 0.5 * bce_cost(z, y), lambda z, y: 0.5 * torch_loss(z, y), z, y)
+    compare(
+        "`BCECostLoss`, 333,331 × 3, `pos_weight`",
+        BCECostLoss(pos_weight=pos_weight),
+        nn.BCEWithLogitsLoss(pos_weight=pos_weight),
+        z,
+        y,
+    )
+    compare(
+        "the same, 64 × 3",
+        BCECostLoss(pos_weight=pos_weight),
+        nn.BCEWithLogitsLoss(pos_weight=pos_weight),
+        *labelled(device, 64, 3),
+    )
+    compare(
+        "`bce_cost` times 0.5, 999,993",
+        lambda z, y: 0.5 * bce_cost(z, y),
+        lambda z, y: 0.5 * torch_loss(z, y),
+        z,
+        y,
+    )
     compare("target needs a gradient, 999,993", bce_cost, torch_loss, z, torch.rand_like(y).requires_grad_())
     for size in (100, 10**6):
         p, y = torch.rand(2, size, device=device)
-        compare(f"`log_loss`, {size:,}", log_loss, lambda p, y: F.binary_cross_entropy(p, y, reduction="none"), p.requires_grad_(), y)
+        compare(
+            f"`log_loss`, {size:,}",
+            log_loss,
+            lambda p, y: F.binary_cross_entropy(p, y, reduction="none"),
+            p.requires_grad_(),
+            y,
+        )
     for m, n in ((3_000_001, 1), (3_000_001, 3), (301, 50_021)):
         compare(f"`logistic_cost`, {m:,} × {n:,}", logistic_cost, torch_cost, *problem(device, m, n))
-    compare("`logistic_cost`, 256 × 128, 10 labels", logistic_cost, torch_cost, *problem(device, 256, 128, 10))
+    compare(
+        "`logistic_cost`, 256 × 128, 10 labels", logistic_cost, torch_cost, *problem(device, 256, 128, 10)
+    )
     X, *rest = problem(device, 200_003, 77)
     weight = torch.rand_like(rest[0])
     compare("200,003 × 77, column-major", logistic_cost, torch_cost, X.T.contiguous().T, *rest)
-    compare("the same, row-major, `sample_weight`", partial(logistic_cost, sample_weight=weight), lambda X, y, w, b: torch_loss(X @ w + b, y, weight / weight.mean()), X, *rest)
+    compare(
+        "the same, row-major, `sample_weight`",
+        partial(logistic_cost, sample_weight=weight),
+        lambda X, y, w, b: torch_loss(X @ w + b, y, weight / weight.mean()),
+        X,
+        *rest,
+    )
     compare("the same, X needs a gradient", logistic_cost, torch_cost, X.clone().requires_grad_(), *rest)
     for rows in (32, 1024):
         _optimiser_step(device, rows)
@@ -159,7 +223,11 @@ def small_and_odd(device: torch.device) -> None:
 
 def _optimiser_step(device: torch.device, rows: int) -> None:
     X, y, w, b = problem(device, rows, 100)
-    unit, layer, loss = LogisticUnit.from_parameters(w, b), nn.Linear(100, 1, device=device), nn.BCEWithLogitsLoss()
+    unit, layer, loss = (
+        LogisticUnit.from_parameters(w, b),
+        nn.Linear(100, 1, device=device),
+        nn.BCEWithLogitsLoss(),
+    )
 
     def train(model: nn.Module, cost: Callable[[], Tensor]) -> Work:
         optimiser = torch.optim.SGD(model.parameters(), lr=0.01)

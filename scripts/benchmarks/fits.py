@@ -18,7 +18,15 @@ from .timing import Work, duration, extra_mebibytes, header, race, ratio, row, s
 
 ACCURACY = 1e-6
 TOLERANCES = [1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8, 1e-10]
-COLUMNS = ("Rows × columns", "Ours", "Fastest peer", "Its settings", "Ratio", "Ratio at our default `tol`", "The same, float64")
+COLUMNS = (
+    "Rows × columns",
+    "Ours",
+    "Fastest peer",
+    "Its settings",
+    "Ratio",
+    "Ratio at our default `tol`",
+    "The same, float64",
+)
 Solver = Callable[[Any, np.ndarray, list[float], float], list[tuple[np.ndarray, float]]]
 
 
@@ -37,10 +45,14 @@ def correlated(m: int, n: int, raw: bool = False) -> tuple[np.ndarray, np.ndarra
 
 def _labels(X: Any, random: np.random.Generator) -> np.ndarray:
     logits = X @ random.standard_normal(X.shape[1], dtype=np.float32)
-    return (random.random(len(logits)) < expit(2 * (logits - logits.mean()) / logits.std() - 0.5)).astype(np.float32)
+    return (random.random(len(logits)) < expit(2 * (logits - logits.mean()) / logits.std() - 0.5)).astype(
+        np.float32
+    )
 
 
-def scikit(solver: str, X: Any, y: np.ndarray, l2s: list[float], tol: float) -> list[tuple[np.ndarray, float]]:
+def scikit(
+    solver: str, X: Any, y: np.ndarray, l2s: list[float], tol: float
+) -> list[tuple[np.ndarray, float]]:
     model, found = LogisticRegression(solver=solver, tol=tol, max_iter=1000, warm_start=True), []
     if solver == "liblinear":  # it penalises the intercept, unless the intercept's column is large
         model.set_params(intercept_scaling=10)
@@ -53,7 +65,10 @@ def scikit(solver: str, X: Any, y: np.ndarray, l2s: list[float], tol: float) -> 
 def glum(X: Any, y: np.ndarray, l2s: list[float], tol: float) -> list[tuple[np.ndarray, float]]:
     from glum import GeneralizedLinearRegressor
 
-    models = [GeneralizedLinearRegressor(family="binomial", alpha=l2, l1_ratio=0, gradient_tol=tol).fit(X, y) for l2 in l2s]
+    models = [
+        GeneralizedLinearRegressor(family="binomial", alpha=l2, l1_ratio=0, gradient_tol=tol).fit(X, y)
+        for l2 in l2s
+    ]
     return [(model.coef_, model.intercept_) for model in models]
 
 
@@ -74,7 +89,9 @@ def _limited(threads: int, work: Work) -> Any:
         return work()
 
 
-def contest(name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], *extra: str) -> None:
+def contest(
+    name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], *extra: str
+) -> None:
     double = X.astype(np.float64)
 
     def costs(found: Iterable[tuple[Any, Any]]) -> np.ndarray:
@@ -103,23 +120,49 @@ def contest(name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[st
             if excess.max() < ACCURACY:
                 for threads in {1, torch.get_num_threads()}:
                     limited = partial(_limited, threads, work)
-                    finalists.append((race(limited, rounds=1)[0], f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr.", limited))
+                    finalists.append(
+                        (
+                            race(limited, rounds=1)[0],
+                            f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr.",
+                            limited,
+                        )
+                    )
                 break
             if took > min(finalists, default=(20,))[0] * 3 + 0.1:  # a tighter tolerance only takes longer
                 break
     _, settings, best = min(finalists, key=lambda finalist: finalist[0])
-    theirs, *mine = race(best, partial(ours, X, our_tol), partial(ours, X, None), partial(ours, double, None), rounds=3, each=0.4)
+    theirs, *mine = race(
+        best,
+        partial(ours, X, our_tol),
+        partial(ours, X, None),
+        partial(ours, double, None),
+        rounds=3,
+        each=0.4,
+    )
     row(name, duration(mine[0]), duration(theirs), settings, *(ratio(theirs, time) for time in mine), *extra)
 
 
 def dense(device: torch.device) -> None:
     """`fit`"""
     header(*COLUMNS, "Extra memory / X")
-    for m, n, raw in ((4000, 15, False), (10**6, 30, False), (300_000, 60, True), (100_000, 200, False), (50_000, 700, False)):
+    for m, n, raw in (
+        (4000, 15, False),
+        (10**6, 30, False),
+        (300_000, 60, True),
+        (100_000, 200, False),
+        (50_000, 700, False),
+    ):
         X, y = correlated(m, n, raw)
         fit(X, y)
         memory = extra_mebibytes(partial(fit, X, y), device) * 2**20 / X.nbytes
-        contest(f"{m:,} × {n}{', raw' * raw}", X, y, [0.0], peers("newton-cholesky", "lbfgs", "glum"), f"{memory:.2f}")
+        contest(
+            f"{m:,} × {n}{', raw' * raw}",
+            X,
+            y,
+            [0.0],
+            peers("newton-cholesky", "lbfgs", "glum"),
+            f"{memory:.2f}",
+        )
     small, large = race(*(partial(fit, *correlated(m, 30)) for m in (10**6, 10**7)), rounds=3)
     print(f"\nTen times the rows (10^7 × 30) takes {large / small:.1f} times as long.")
 
@@ -127,16 +170,30 @@ def dense(device: torch.device) -> None:
 def shapes(device: torch.device) -> None:
     """`fit` on other shapes"""
     header(*COLUMNS)
-    for m, n, l2, order in ((101, 2, 0.0, "C"), (700_001, 1, 0.0, "C"), (700_001, 3, 0.0, "C"), (200_003, 77, 0.0, "F"), (503, 20_011, 0.01, "C")):
+    for m, n, l2, order in (
+        (101, 2, 0.0, "C"),
+        (700_001, 1, 0.0, "C"),
+        (700_001, 3, 0.0, "C"),
+        (200_003, 77, 0.0, "F"),
+        (503, 20_011, 0.01, "C"),
+    ):
         X, y = correlated(m, n)
         solvers = peers("lbfgs", "newton-cg") if n > m else peers("newton-cholesky", "lbfgs", "glum")
-        contest(f"{m:,} × {n:,}{', column-major' * (order == 'F')}{f', l2 = {l2}' * bool(l2)}", np.asarray(X, order=order), y, [l2], solvers)
+        contest(
+            f"{m:,} × {n:,}{', column-major' * (order == 'F')}{f', l2 = {l2}' * bool(l2)}",
+            np.asarray(X, order=order),
+            y,
+            [l2],
+            solvers,
+        )
 
 
 def path(device: torch.device) -> None:
     """`fit_path`, 40 penalties from 10 to 1e-6"""
     header(*COLUMNS)
-    contest("15,000 × 512", *correlated(15_000, 512), np.logspace(1, -6, 40).tolist(), peers("newton-cholesky"))
+    contest(
+        "15,000 × 512", *correlated(15_000, 512), np.logspace(1, -6, 40).tolist(), peers("newton-cholesky")
+    )
 
 
 def sparse(device: torch.device) -> None:
@@ -149,4 +206,10 @@ def sparse(device: torch.device) -> None:
     counts.sum_duplicates()
     tf_idf = normalize(counts.multiply(np.log(m / (1 + counts.getnnz(0))) + 1).tocsr()).astype(np.float32)
     for name, X in (("tf-idf", tf_idf), ("counts", counts)):
-        contest(f"{m:,} × {n:,}, {X.nnz // m} a row, {name}", X, _labels(X, random), [1 / m], peers("newton-cg", "liblinear", "lbfgs"))
+        contest(
+            f"{m:,} × {n:,}, {X.nnz // m} a row, {name}",
+            X,
+            _labels(X, random),
+            [1 / m],
+            peers("newton-cg", "liblinear", "lbfgs"),
+        )

@@ -56,7 +56,9 @@ dist.destroy_process_group()
 
 
 def python(*arguments: object, **variables: str) -> list[float]:
-    done = subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True, env=os.environ | variables)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], check=True, capture_output=True, env=os.environ | variables
+    )
     return [float(word) for word in done.stdout.split()]
 
 
@@ -75,8 +77,17 @@ def command(device: torch.device) -> None:
                 sides = ["-m", "torch_logcost", name, *ours], ["-c", *theirs]
                 runs = [[python("-c", MEASURE, sys.executable, *side) for side in sides] for _ in range(5)]
                 (our_time, our_peak), (their_time, their_peak) = np.median(runs, axis=0)
-                row(f"`{name}`, {m:,} × 30", duration(our_time), duration(their_time), ratio(their_time, our_time), f"{our_peak:.0f}", f"{their_peak:.0f}")
-    print(f"\n`--help` takes {duration(python('-c', MEASURE, sys.executable, '-m', 'torch_logcost', '--help')[0])}.")
+                row(
+                    f"`{name}`, {m:,} × 30",
+                    duration(our_time),
+                    duration(their_time),
+                    ratio(their_time, our_time),
+                    f"{our_peak:.0f}",
+                    f"{their_peak:.0f}",
+                )
+    print(
+        f"\n`--help` takes {duration(python('-c', MEASURE, sys.executable, '-m', 'torch_logcost', '--help')[0])}."
+    )
 
 
 def first_call(device: torch.device) -> None:
@@ -84,7 +95,9 @@ def first_call(device: torch.device) -> None:
     header("Call", "Cold cache", "Warm cache")
     for call in ("bce_cost(X @ w, y).backward()", "logistic_cost(X, y, w).backward()", "fit(X, y)"):
         with tempfile.TemporaryDirectory() as cache:
-            times = [python("-c", FIRST_CALL.format(f"lc.{call}"), NUMBA_CACHE_DIR=cache)[0] for _ in range(2)]
+            times = [
+                python("-c", FIRST_CALL.format(f"lc.{call}"), NUMBA_CACHE_DIR=cache)[0] for _ in range(2)
+            ]
         row(f"`{call.split('(')[0]}`", *map(duration, times))
 
 
@@ -93,5 +106,13 @@ def ranks(device: torch.device) -> None:
     header("Ranks", "Fit", "One all-reduce of 102 numbers")
     for count in (1, 2, 4):
         if count <= (os.cpu_count() or 1):
-            launch = ["-m", "torch.distributed.run", "--nproc-per-node", count, "--master-addr", "127.0.0.1", "--no-python"]
+            launch = [
+                "-m",
+                "torch.distributed.run",
+                "--nproc-per-node",
+                count,
+                "--master-addr",
+                "127.0.0.1",
+                "--no-python",
+            ]
             row(count, *map(duration, python(*launch, sys.executable, "-c", RANK, OMP_NUM_THREADS="1")))

@@ -21,11 +21,15 @@ class Categories(NamedTuple):
         held = [self.levels[code] for code in np.flatnonzero(np.bincount(codes, minlength=1))]
         by_value = all(map(cells.is_plain_number, held))
         levels = sorted(held, key=lambda level: (float(level) if by_value else 0, level.casefold(), level))
-        return Categories(self.levels, codes).recoded(levels, {level: code for code, level in enumerate(levels)})
+        return Categories(self.levels, codes).recoded(
+            levels, {level: code for code, level in enumerate(levels)}
+        )
 
     def recoded(self, levels: list[str], code_of: dict[str, int]) -> "Categories":
         """In terms of other levels. A level that `code_of` lacks becomes −1."""
-        return Categories(levels, np.array([*(code_of.get(level, -1) for level in self.levels), -1], np.int32)[self.codes])
+        return Categories(
+            levels, np.array([*(code_of.get(level, -1) for level in self.levels), -1], np.int32)[self.codes]
+        )
 
 
 Values = np.ndarray | Categories
@@ -40,7 +44,11 @@ def release_memory() -> None:
 
 
 def _is_numeric(column: Any) -> bool:
-    return pa.types.is_floating(column.type) or pa.types.is_integer(column.type) or pa.types.is_decimal(column.type)
+    return (
+        pa.types.is_floating(column.type)
+        or pa.types.is_integer(column.type)
+        or pa.types.is_decimal(column.type)
+    )
 
 
 def _words(table: Table, name: str, missing: list[str]) -> Any:
@@ -48,7 +56,9 @@ def _words(table: Table, name: str, missing: list[str]) -> Any:
     try:
         text = pc.utf8_trim_whitespace(table.columns[name].cast(pa.large_string()))
     except pa.ArrowException as error:
-        raise ValueError(f"column {name!r} holds {table.columns[name].type} values; leave it out with --drop") from error
+        raise ValueError(
+            f"column {name!r} holds {table.columns[name].type} values; leave it out with --drop"
+        ) from error
     return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(missing, text.type)), None, text)
 
 
@@ -82,7 +92,9 @@ def numbers(table: Table, name: str, advice: str = "") -> np.ndarray:
     values = to_numpy(column.cast(pa.float64(), safe=False), np.float64, np.nan)
     if np.isinf(values).any():
         row = int(np.isinf(values).argmax())
-        raise ValueError(f"column {name!r} holds {values[row]} in row {row + 1}, which is not a finite number")
+        raise ValueError(
+            f"column {name!r} holds {values[row]} in row {row + 1}, which is not a finite number"
+        )
     return values
 
 
@@ -94,9 +106,15 @@ def _standard_spelling(text: Any, name: str, decimal: str | None, advice: str) -
     marks = [mark for mark, fits in fitting.items() if pc.all(fits, min_count=0).as_py()]
     if not marks:
         row = pc.index(max(fitting.values(), key=lambda fits: pc.sum(fits).as_py()), False).as_py()
-        raise ValueError(f"column {name!r} should hold numbers, but row {row + 1} has {text[row].as_py()!r}{advice}")
+        raise ValueError(
+            f"column {name!r} should hold numbers, but row {row + 1} has {text[row].as_py()!r}{advice}"
+        )
     mark = decimal if decimal in marks else marks[0]
-    if len(marks) == 2 and decimal is None and (row := pc.index(pc.match_substring(text, ","), True).as_py()) >= 0:
+    if (
+        len(marks) == 2
+        and decimal is None
+        and (row := pc.index(pc.match_substring(text, ","), True).as_py()) >= 0
+    ):
         raise ValueError(
             f"column {name!r} has {text[row].as_py()!r} in row {row + 1}, where the comma could mark decimals "
             "or thousands; save the file with decimal points and no grouping"
@@ -110,7 +128,9 @@ def categories(table: Table, name: str, by_value: bool) -> Categories:
     if by_value:
         return of_numbers(numbers(table, name))
     encoded = _words(table, name, cells.MISSING).combine_chunks().dictionary_encode()
-    return Categories(encoded.dictionary.to_pylist(), to_numpy(pa.chunked_array([encoded.indices]), np.int32, -1))
+    return Categories(
+        encoded.dictionary.to_pylist(), to_numpy(pa.chunked_array([encoded.indices]), np.int32, -1)
+    )
 
 
 def of_numbers(values: np.ndarray) -> Categories:
@@ -121,7 +141,10 @@ def of_numbers(values: np.ndarray) -> Categories:
 
 def only_numbers(table: Table, name: str) -> bool:
     column = table.columns[name]
-    return _is_numeric(column) or pc.all(_matches(_words(table, name, cells.MISSING_NUMBER), cells.ANY_NUMBER)).as_py()
+    return (
+        _is_numeric(column)
+        or pc.all(_matches(_words(table, name, cells.MISSING_NUMBER), cells.ANY_NUMBER)).as_py()
+    )
 
 
 def empty_rows(table: Table) -> np.ndarray:

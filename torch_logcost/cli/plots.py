@@ -36,7 +36,9 @@ def draw(path: Path, report: Report, logits: np.ndarray, shown: np.ndarray) -> N
 
 def _calibration(axes: Any, predicted: np.ndarray, y: np.ndarray, weight: np.ndarray) -> None:
     edges = np.quantile(predicted, np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1])
-    mass, expected, observed = (np.bincount(np.searchsorted(edges, predicted), weight * x) for x in (1, predicted, y))
+    mass, expected, observed = (
+        np.bincount(np.searchsorted(edges, predicted), weight * x) for x in (1, predicted, y)
+    )
     axes.plot([0, 1], [0, 1], ":", color="gray")
     axes.plot(expected[mass > 0] / mass[mass > 0], observed[mass > 0] / mass[mass > 0], marker="o")
     axes.set(xlabel="predicted probability", ylabel="observed share of positives")

@@ -28,7 +28,9 @@ def predict(options: Namespace) -> int:
         with replacing(options.out) as stream:
             stream.writelines(_csv(logits, schema))
     if empty := np.isnan(logits).sum():
-        say(f"{empty:,} of {len(logits):,} rows have no prediction: {'; '.join(causes) or 'their values are not finite'}.")
+        say(
+            f"{empty:,} of {len(logits):,} rows have no prediction: {'; '.join(causes) or 'their values are not finite'}."
+        )
     return 0
 
 
@@ -47,4 +49,6 @@ def _csv(logits: np.ndarray, schema: Schema) -> Iterator[bytes]:
     for start in range(0, len(logits), ROWS_AT_A_TIME):
         part = logits[start : start + ROWS_AT_A_TIME]
         pairs = zip(probabilities(part).tolist(), (part > 0).tolist(), strict=True)
-        yield "".join([f"{p:.12g},{classes[positive]}\n" if p == p else ",\n" for p, positive in pairs]).encode()
+        yield "".join(
+            [f"{p:.12g},{classes[positive]}\n" if p == p else ",\n" for p, positive in pairs]
+        ).encode()

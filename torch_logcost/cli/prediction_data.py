@@ -27,7 +27,9 @@ def prediction_data(table: Table, schema: Schema) -> tuple[Any, np.ndarray, list
         if levels is None:
             values: Values = columns.numbers(table, name)[:rows]
         else:
-            found = columns.categories(table, name, all(map(is_plain_number, levels)) and columns.only_numbers(table, name))
+            found = columns.categories(
+                table, name, all(map(is_plain_number, levels)) and columns.only_numbers(table, name)
+            )
             values = Categories(found.levels, found.codes[:rows])
         table.columns[name] = None
         if (missing := is_missing(values)).any():
@@ -45,7 +47,9 @@ def prediction_data(table: Table, schema: Schema) -> tuple[Any, np.ndarray, list
 
 def _codes_for(found: list[str], levels: list[str]) -> dict[str, int]:
     """Letter case does not matter, unless the model has levels that differ only in it."""
-    exact, folded = ({spell(level): code for code, level in enumerate(levels)} for spell in (str, str.casefold))
+    exact, folded = (
+        {spell(level): code for code, level in enumerate(levels)} for spell in (str, str.casefold)
+    )
     if len(folded) < len(exact):
         return exact
     return {level: folded[level.casefold()] for level in found if level.casefold() in folded}
@@ -53,10 +57,15 @@ def _codes_for(found: list[str], levels: list[str]) -> dict[str, int]:
 
 def _name_by_position(table: Table, positions: list[str], target: str) -> None:
     without_target = [name for name in positions if name != target]
-    if len(table.columns) == len(without_target) and list(table.columns)[-1] == f"column{len(without_target)}":
+    if (
+        len(table.columns) == len(without_target)
+        and list(table.columns)[-1] == f"column{len(without_target)}"
+    ):
         table.columns = dict(zip(without_target, table.columns.values(), strict=True))
     elif list(table.columns) != positions:
-        raise ValueError(f"the file has no header and {len(table.columns)} columns, but the training file had {len(positions)}")
+        raise ValueError(
+            f"the file has no header and {len(table.columns)} columns, but the training file had {len(positions)}"
+        )
 
 
 def _sparse_features(matrix: Any, schema: Schema) -> Any:

@@ -8,7 +8,9 @@ from .cells import DATE
 from .columns import Categories
 
 MAX_LEVELS = 10_000
-IDENTIFIER_NAME = re.compile(r"(?i:(.*[\W_])?(id|index|row[._ ]?(names?|no|number)?)|no\.?|#|unnamed: 0)|.*[a-z](Id|ID)")
+IDENTIFIER_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|index|row[._ ]?(names?|no|number)?)|no\.?|#|unnamed: 0)|.*[a-z](Id|ID)"
+)
 
 
 def objection(name: str, values: np.ndarray | Categories, is_first: bool, is_chosen: bool) -> str | None:
@@ -26,7 +28,9 @@ def objection(name: str, values: np.ndarray | Categories, is_first: bool, is_cho
     elif not is_chosen and ((named := IDENTIFIER_NAME.fullmatch(name)) or is_first):
         present = values[~np.isnan(values)]
         counts_rows = len(present) >= 20 and (np.diff(present) == 1).all()
-        if counts_rows or (named and len(present) > 4 and not (present % 1).any() and len(np.unique(present)) == len(present)):
+        if counts_rows or (
+            named and len(present) > 4 and not (present % 1).any() and len(np.unique(present)) == len(present)
+        ):
             return "looks like an identifier"
     return None
 

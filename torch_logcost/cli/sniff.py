@@ -65,7 +65,9 @@ def sniff(text: str) -> Layout:
     if len(first.cells) == width and _is_header(first.cells, columns, numeric):
         return Layout(separator, first.next_line, first.cells, numeric, decimal)
     if titles and (named := sum(map(bool, titles[-1].cells))) > max(1, width // 2):
-        raise ValueError(f"line {titles[-1].next_line} names {named} columns, but the rows below it have {width}")
+        raise ValueError(
+            f"line {titles[-1].next_line} names {named} columns, but the rows below it have {width}"
+        )
     return Layout(separator, first.first_line, None, numeric, decimal)
 
 
@@ -80,18 +82,32 @@ def _is_title(cells: list[str], width: int) -> bool:
 
 def _is_header(cells: list[str], columns: list[tuple[str, ...]], numeric: list[bool]) -> bool:
     above_numbers = [cell for cell, is_numeric in zip(cells, numeric, strict=True) if is_numeric]
+    repeated = sum(
+        cell in below
+        for cell, below, is_numeric in zip(cells, columns, numeric, strict=True)
+        if not is_numeric
+    )
     if not above_numbers:
-        repeated = sum(cell in below or is_number(cell) for cell, below in zip(cells, columns, strict=True))
-        return repeated < len(cells) / 2
+        return repeated + sum(map(is_number, cells)) < len(cells) / 2
     words, numbers = sum(map(is_word, above_numbers)), [cell for cell in above_numbers if is_number(cell)]
-    # Columns may be named by number: 0, 1, 2 from pandas, or years beside some words.
-    counting = all(cell.isdecimal() for cell in numbers) and all(int(a) < int(b) for a, b in itertools.pairwise(numbers))
-    from_zero = len(numbers) > 2 and numbers == [str(i) for i in range(len(numbers))]
-    return from_zero or (words > 0 and (counting or words >= len(numbers)))
+    if not all(map(str.isdecimal, numbers)):
+        return words >= len(numbers)
+    # Columns may be named by number: 0, 1, 2 from pandas, or years.
+    counts = [int(cell) for cell in numbers]
+    is_rising = all(a < b for a, b in itertools.pairwise(counts))
+    if words:
+        return is_rising or words >= len(numbers)
+    from_zero = len(counts) > 2 and counts == list(range(len(counts)))
+    are_years = (
+        len(counts) > 1 and is_rising and counts[0] >= 1900 and counts[-1] <= 2100 and not all(numeric)
+    )
+    return (from_zero or are_years) and not repeated
 
 
 def _decimal_mark(cells: set[str]) -> str | None:
     """The mark under which alone some of the cells are numbers."""
-    readable = {mark: {cell for cell in cells if re.fullmatch(pattern, cell)} for mark, pattern in NUMBER.items()}
+    readable = {
+        mark: {cell for cell in cells if re.fullmatch(pattern, cell)} for mark, pattern in NUMBER.items()
+    }
     points, commas = len(readable["."] - readable[","]), len(readable[","] - readable["."])
     return None if points == commas else "." if points > commas else ","

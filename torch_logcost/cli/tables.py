@@ -42,8 +42,14 @@ class Table:
         if len(alike) == 1:
             return alike[0]
         nearest = alike or difflib.get_close_matches(name, self.columns, cutoff=0.5)
-        hint = f"the nearest names are {listing(nearest)}" if nearest else f"the columns are {listing(list(self.columns), 12)}"
-        raise ValueError(f"there is no column {name!r}; {'' if self.has_header else 'the file has no header, and '}{hint}")
+        hint = (
+            f"the nearest names are {listing(nearest)}"
+            if nearest
+            else f"the columns are {listing(list(self.columns), 12)}"
+        )
+        raise ValueError(
+            f"there is no column {name!r}; {'' if self.has_header else 'the file has no header, and '}{hint}"
+        )
 
 
 def read_table(path: Path, as_text: Collection[str] = ()) -> Table:
@@ -60,10 +66,23 @@ def read_table(path: Path, as_text: Collection[str] = ()) -> Table:
             case ".xlsx" | ".xls" | ".ods":
                 raise ValueError("it is a spreadsheet; save it as CSV")
         head = _head(path)
-        return _read_svmlight(path) if SVMLIGHT_LINE.search(head[:2**16]) else _read_delimited(path, sniff(head), as_text)
+        return (
+            _read_svmlight(path)
+            if SVMLIGHT_LINE.search(head[: 2**16])
+            else _read_delimited(path, sniff(head), as_text)
+        )
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
-    except (ValueError, OSError, EOFError, OverflowError, csv.Error, zipfile.BadZipFile, zlib.error, pa.ArrowException) as error:
+    except (
+        ValueError,
+        OSError,
+        EOFError,
+        OverflowError,
+        csv.Error,
+        zipfile.BadZipFile,
+        zlib.error,
+        pa.ArrowException,
+    ) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
 
 
@@ -130,7 +149,9 @@ def _parse(path: Path, layout: Layout, numeric: list[bool], on_odd_row: Any) -> 
         invalid_row_handler=on_odd_row,
     )
     converting = pyarrow.csv.ConvertOptions(
-        column_types={key: pa.float64() if number else pa.string() for key, number in zip(keys, numeric, strict=True)},
+        column_types={
+            key: pa.float64() if number else pa.string() for key, number in zip(keys, numeric, strict=True)
+        },
         null_values=["", "NA", "N/A", "NULL", "null"],  # the rest take the careful way
         strings_can_be_null=True,
         decimal_point=layout.decimal or ".",
@@ -145,14 +166,18 @@ def _parse_carefully(path: Path, layout: Layout) -> list[Any]:
     def on_odd_row(row: Any) -> str:
         if not row.text.replace(layout.separator, "").strip():
             return "skip"
-        ragged.append(f"a row has {row.actual_columns} cells where the others have {row.expected_columns}: {row.text[:80]!r}")
+        ragged.append(
+            f"a row has {row.actual_columns} cells where the others have {row.expected_columns}: {row.text[:80]!r}"
+        )
         return "error"
 
     try:
         return _parse(path, layout, [False] * len(layout.numeric), on_odd_row)
     except pa.ArrowInvalid as error:
         known = {"UTF8": "it is not UTF-8 text; save it as CSV UTF-8", "Empty CSV": "it has no rows"}
-        raise ValueError(next(iter(ragged + [cause for sign, cause in known.items() if sign in str(error)]), error)) from error
+        raise ValueError(
+            next(iter(ragged + [cause for sign, cause in known.items() if sign in str(error)]), error)
+        ) from error
 
 
 def _read_parquet(path: Path) -> Table:
@@ -174,7 +199,9 @@ def _read_npz(path: Path) -> Table:
         for name in sorted(archive, key=lambda name: name.lower() == "y"):
             array = archive[name]
             if array.ndim not in (1, 2) or (vectors and len(array) != len(vectors[0])):
-                raise ValueError(f"array {name!r} has shape {array.shape}; each must be a vector or matrix with the same rows")
+                raise ValueError(
+                    f"array {name!r} has shape {array.shape}; each must be a vector or matrix with the same rows"
+                )
             matrix = array.astype(array.dtype.newbyteorder("="), copy=False).reshape(len(array), -1)
             _check_width(len(names) + matrix.shape[1])
             names += [name] if matrix.shape[1] == 1 else [f"{name}{j + 1}" for j in range(matrix.shape[1])]

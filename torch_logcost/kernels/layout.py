@@ -25,16 +25,25 @@ class Strided(NamedTuple):
     outer_step: int
 
 
-def walk(batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None) -> tuple[Any, ...]:
+def walk(
+    batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None
+) -> tuple[Any, ...]:
     """The batch's five tensors and the scale in the outputs' memory order: each flat, `Strided` or absent."""
     logits, target, weight, pos_weight, mask, _ = batch
     operands = logits, target, weight, pos_weight, mask, scale
-    if weight is pos_weight is mask is None and type(scale) is float and logits.is_contiguous() and target.is_contiguous():
+    if (
+        weight is pos_weight is mask is None
+        and type(scale) is float
+        and logits.is_contiguous()
+        and target.is_contiguous()
+    ):
         return operands
     output = slopes if slopes is not None else losses if losses is not None else logits
     if output is logits and not logits.is_contiguous():
         output = torch.empty_like(logits, device="meta")
-    return tuple([each if each is None or type(each) is float else _follow(each, output) for each in operands])
+    return tuple(
+        [each if each is None or type(each) is float else _follow(each, output) for each in operands]
+    )
 
 
 def _follow(operand: Any, output: Tensor) -> Any:

@@ -42,7 +42,9 @@ def elementwise(batch: Batch, scale: Tensor | float, losses: Tensor | None, slop
     return add_up(values)
 
 
-def rescale(batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor, recompute: Any = elementwise) -> None:
+def rescale(
+    batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor, recompute: Any = elementwise
+) -> None:
     if slopes.element_size() >= 4:
         slopes.mul_(upstream)
     else:  # rounded to 16 bits, the slopes may have lost what a loss scale is there to keep
@@ -69,13 +71,22 @@ def chunk_entries(device: torch.device) -> int:
 
 
 def linear(
-    X: Tensor, y: Tensor, weight: Tensor | None, w: Tensor, b: Tensor | float, shift: Tensor | None, slopes: Tensor | None, differentiate: bool
+    X: Tensor,
+    y: Tensor,
+    weight: Tensor | None,
+    w: Tensor,
+    b: Tensor | float,
+    shift: Tensor | None,
+    slopes: Tensor | None,
+    differentiate: bool,
 ) -> tuple[Tensor | float, Tensor | None]:
     gradient = w.new_zeros(len(w) + 1, dtype=torch.promote_types(w.dtype, widest_dtype(w.device)))
     total = gradient.new_zeros(())
     for rows, chunk in _chunks(X, shift, w.dtype):
         logits = _times(chunk, w) + b
-        total += elementwise(Batch(logits, y[rows], None if weight is None else weight[rows]), 1.0, None, logits)
+        total += elementwise(
+            Batch(logits, y[rows], None if weight is None else weight[rows]), 1.0, None, logits
+        )
         if slopes is not None:
             slopes[rows] = logits
         if differentiate:

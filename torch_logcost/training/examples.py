@@ -54,23 +54,35 @@ class Examples:
         self.dtype, self.home, self.is_sparse = corner.dtype, corner.device, corner.layout != torch.strided
         self.entries = corner.values().numel() if self.is_sparse else self.rows * self.columns
         size = self.entries * (corner.element_size() + 8 * self.is_sparse) + 16 * self.rows
-        if device.type == "cuda" and isinstance(self._X, Tensor) and size < CARD_SHARE * torch.cuda.mem_get_info(device)[0]:
+        if (
+            device.type == "cuda"
+            and isinstance(self._X, Tensor)
+            and size < CARD_SHARE * torch.cuda.mem_get_info(device)[0]
+        ):
             self._X, self._y = self._X.to(device), self._y.to(device)
             self._weight = None if self._weight is None else self._weight.to(device)
         in_place = isinstance(self._X, Tensor) and self._X.device.type == device.type
-        self._block_rows = VIEW_ROWS if in_place else max(1, COPY_BYTES[device.type] * self.rows // max(size, 1))
+        self._block_rows = (
+            VIEW_ROWS if in_place else max(1, COPY_BYTES[device.type] * self.rows // max(size, 1))
+        )
 
     def blocks(self, max_rows: int = VIEW_ROWS) -> Iterator[Block]:
         step = min(max_rows, self._block_rows)
         for start in range(0, self.rows, step):
             stop = start + step
-            X = row_range(self._X, start, stop) if isinstance(self._X, Tensor) else as_tensor("X", self._X[start:stop])
+            X = (
+                row_range(self._X, start, stop)
+                if isinstance(self._X, Tensor)
+                else as_tensor("X", self._X[start:stop])
+            )
             yield Block(start, X.to(self.device), *self.labels(start, stop))
 
     def labels(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
         """These rows' targets and weights."""
         y = self._y[start:stop].to(self.device)
-        return y > 0 if self.signed_labels else y, None if self._weight is None else self._weight[start:stop].to(self.device)
+        return y > 0 if self.signed_labels else y, None if self._weight is None else self._weight[
+            start:stop
+        ].to(self.device)
 
     def take(self, rows: Tensor) -> Tensor:
         """The chosen rows of X, dense."""
@@ -84,7 +96,9 @@ def _matrix(X: Any) -> Tensor | np.ndarray:
     if not isinstance(X, Tensor) and not hasattr(X, "tocsr"):
         X = as_array("X", X)
     if len(X.shape) != 2:
-        raise ValueError(f"X must have shape (rows, columns), but has {tuple(X.shape)}; for one feature, pass X[:, None]")
+        raise ValueError(
+            f"X must have shape (rows, columns), but has {tuple(X.shape)}; for one feature, pass X[:, None]"
+        )
     if isinstance(X, np.ndarray) and not is_shareable(X):
         return X
     X = as_tensor("X", X).detach()

@@ -69,7 +69,9 @@ def fit_path(
     group: Any = None,
 ) -> list[FitResult]:
     """`fit` for each penalty, in the order of `l2s`. The fits share checks, Hessians and starting points."""
-    return _fit_each(X, y, list(l2s), sample_weight, bias, solver, None, max_iter, tol, device, progress, group)
+    return _fit_each(
+        X, y, list(l2s), sample_weight, bias, solver, None, max_iter, tol, device, progress, group
+    )
 
 
 def _fit_each(
@@ -96,16 +98,22 @@ def _fit_each(
     # Overflow in a trial step is an outcome that the solver reads, not a fault to warn of.
     with torch.no_grad(), np.errstate(all="ignore"), _progress_bar(progress and team.rank == 0) as report:
         agreed = _agreed(team.gather(prepare))
-        runs = _solve(Objective(examples, team, agreed["bias"]), agreed["settings"], agreed["l2"], report)  # noqa: F821
+        runs = _solve(Objective(examples, team, agreed["bias"]), agreed["settings"], agreed["l2"], report)
         results = {run.l2: conclude(run, list(X.columns) if hasattr(X, "columns") else None) for run in runs}
     for result in results.values():
         if result.status != Status.CONVERGED:
             penalty = f" for l2 = {result.l2:g}" * (len(results) > 1)
-            warnings.warn(f"The fit{penalty} ended as {result.status!r}. {result.message}", ConvergenceWarning, stacklevel=3)
+            warnings.warn(
+                f"The fit{penalty} ended as {result.status!r}. {result.message}",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
     return [results[l2] for l2 in agreed["l2"]]
 
 
-def _solve(objective: Objective, settings: Settings, l2s: list[float], report: Callable[[float], object]) -> Iterator[Run]:
+def _solve(
+    objective: Objective, settings: Settings, l2s: list[float], report: Callable[[float], object]
+) -> Iterator[Run]:
     """From the largest penalty down, each run starting where the last one ended."""
     theta, share = np.zeros(objective.columns + 1), min(objective.census.positive_share, 1 - 2.0**-53)
     if objective.bias and settings.lr is None:
@@ -124,7 +132,9 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _settings(solver: str, lr: float | None, max_iter: int | None, tol: float | None, dtype: torch.dtype) -> Settings:
+def _settings(
+    solver: str, lr: float | None, max_iter: int | None, tol: float | None, dtype: torch.dtype
+) -> Settings:
     if solver not in MAX_ITER:
         raise ValueError(f"solver must be 'auto' or 'gd', but is {solver!r}")
     if lr is not None:

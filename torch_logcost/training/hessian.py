@@ -38,11 +38,18 @@ class Hessian:
 
     def rows(self, X: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """Those terms of the sum, as rows A of AᵀA, in `_units`."""
-        objective, wide = self._objective, torch.promote_types(X.dtype, dtype) if X.is_floating_point() else torch.float64
+        objective, wide = (
+            self._objective,
+            torch.promote_types(X.dtype, dtype) if X.is_floating_point() else torch.float64,
+        )
         A = X.new_empty((len(X), objective.columns + 1), dtype=wide)
         torch.sub(X.to(wide), objective.on_device(objective.shift).to(wide), out=A[:, :-1])
         A[:, -1] = 1
-        A = A.mul_(objective.on_device(1 / self._units).to(wide)).to(dtype).mul_(weights.sqrt().to(dtype)[:, None])
+        A = (
+            A.mul_(objective.on_device(1 / self._units).to(wide))
+            .to(dtype)
+            .mul_(weights.sqrt().to(dtype)[:, None])
+        )
         return A if len(self.free) == A.shape[1] else A[:, objective.on_device(self.free)]
 
     def terms(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -38,9 +38,14 @@ class Sample:
         self._chosen: list[tuple[Tensor, Tensor]] = []
         if not self.is_whole:
             share, choose = size / objective.census.rows, self._choose_evenly if evenly else self._choose
-            parts = [choose(block, theta, int(share * len(block.y)) + 1) for block in objective.examples.blocks(SCRATCH_ROWS)]
+            parts = [
+                choose(block, theta, int(share * len(block.y)) + 1)
+                for block in objective.examples.blocks(SCRATCH_ROWS)
+            ]
             if parts:
-                rows, weights = (torch.cat(pieces).split(self._chunk_rows) for pieces in zip(*parts, strict=True))
+                rows, weights = (
+                    torch.cat(pieces).split(self._chunk_rows) for pieces in zip(*parts, strict=True)
+                )
                 self._chosen = [pair for pair in zip(rows, weights, strict=True) if len(pair[0])]
 
     def _choose_evenly(self, block: Block, theta: np.ndarray, count: int) -> tuple[Tensor, Tensor]:
@@ -50,7 +55,9 @@ class Sample:
 
     def _choose(self, block: Block, theta: np.ndarray, count: int) -> tuple[Tensor, Tensor]:
         objective = self.objective
-        norms = objective.row_products(block.X, 1 / np.where(objective.constant, 1, objective.mean_square), squared=True)
+        norms = objective.row_products(
+            block.X, 1 / np.where(objective.constant, 1, objective.mean_square), squared=True
+        )
         chances = objective.curvatures(block.X, theta)
         # A share of the mean keeps rows in that are saturated but alone in their column.
         chances = chances.add_(chances.mean() / 16).mul_(norms.add_(1))
@@ -67,5 +74,9 @@ class Sample:
             yield examples.take(rows), weights
         if self.is_whole:
             for block in examples.blocks(self._chunk_rows):
-                X = take_rows(block.X, torch.arange(len(block.y), device=examples.device)) if examples.is_sparse else block.X
+                X = (
+                    take_rows(block.X, torch.arange(len(block.y), device=examples.device))
+                    if examples.is_sparse
+                    else block.X
+                )
                 yield X, self.objective.weights(block)

@@ -35,7 +35,9 @@ class Directions:
         return direction
 
 
-def line_search(evaluate: Callable[[np.ndarray], Point], start: Point, direction: np.ndarray) -> tuple[Point, float] | None:
+def line_search(
+    evaluate: Callable[[np.ndarray], Point], start: Point, direction: np.ndarray
+) -> tuple[Point, float] | None:
     """A lower point along `direction`, and the multiple of it that leads there.
 
     Near the minimum, changes in J drown in rounding long before its slope does, so the slope decides.
@@ -48,7 +50,9 @@ def line_search(evaluate: Callable[[np.ndarray], Point], start: Point, direction
     for _ in range(MAX_TRIALS):
         point = evaluate(start.theta + length * direction)
         slope, rise = dot(point.gradient, direction), point.cost - start.cost
-        if rise <= 1e-4 * length * start_slope or (rise <= COST_NOISE * start.cost and slope <= -0.8 * start_slope):
+        if rise <= 1e-4 * length * start_slope or (
+            rise <= COST_NOISE * start.cost and slope <= -0.8 * start_slope
+        ):
             best = point, length
             if slope >= 0.9 * start_slope or shortened:
                 break

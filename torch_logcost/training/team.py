@@ -1,6 +1,7 @@
 """The processes that share one fit. Without a process group, each exchange gives back what it got."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,11 +14,20 @@ Value = TypeVar("Value")
 
 class Team:
     def __init__(self, group: Any, device: torch.device) -> None:
-        self._group = group
+        # Results keep their team. A group that they kept alive past its destruction would abort at exit.
+        self._reference = None if group is None else weakref.ref(group)
         self.rank = 0 if group is None else dist.get_rank(group)
         self._device = torch.device("cpu")
         if group is not None and dist.get_backend(group) == "nccl":
             self._device = device if device.type == "cuda" else torch.device("cuda")
+
+    @property
+    def _group(self) -> Any:
+        if self._reference is None:
+            return None
+        if (group := self._reference()) is None:
+            raise RuntimeError("the process group of this fit has been destroyed")
+        return group
 
     def add(self, values: np.ndarray) -> np.ndarray:
         return self._exchange(values, lambda tensor: dist.all_reduce(tensor, group=self._group))
@@ -29,7 +39,7 @@ class Team:
     def _exchange(self, values: np.ndarray, collective: Callable[[torch.Tensor], Any]) -> np.ndarray:
         if self._group is None:
             return values
-        tensor = torch.from_numpy(np.ascontiguousarray(values)).to(self._device)
+        tensor = torch.from_numpy(np.ascontiguousarray(values)).to(self._device, copy=True)
         collective(tensor)
         return tensor.cpu().numpy()
 

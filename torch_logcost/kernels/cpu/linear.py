@@ -26,7 +26,17 @@ def _rows_of(task: int, plan: Any) -> range:
 
 @Kernel
 def _linear(
-    task: int, plan: Any, X: Any, y: Any, weight: Any, slack: float, w: Any, b: float, shift: Any, slopes: Any, gradients: Any
+    task: int,
+    plan: Any,
+    X: Any,
+    y: Any,
+    weight: Any,
+    slack: float,
+    w: Any,
+    b: float,
+    shift: Any,
+    slopes: Any,
+    gradients: Any,
 ) -> float:
     like = repeat(register(w), 2)
     block = scratch(w, MAX_BLOCK)
@@ -59,7 +69,15 @@ def _linear(
 @Kernel
 def _row_products(task: int, plan: Any, X: Any, shift: Any, squared: int, vector: Any, out: Any) -> float:
     for start in _rows_of(task, plan):
-        times(X, start, min(plan.block_rows, plan.rows - start), shift, Sweep(squared == 1, 0, HEIGHT), vector, advance(out, start))
+        times(
+            X,
+            start,
+            min(plan.block_rows, plan.rows - start),
+            shift,
+            Sweep(squared == 1, 0, HEIGHT),
+            vector,
+            advance(out, start),
+        )
     return 0.0
 
 
@@ -93,7 +111,14 @@ def _flat(vector: Tensor | None) -> Tensor | None:
 
 
 def linear(
-    X: Tensor, y: Tensor, weight: Tensor | None, w: Tensor, b: Tensor | float, shift: Tensor | None, slopes: Tensor | None, differentiate: bool
+    X: Tensor,
+    y: Tensor,
+    weight: Tensor | None,
+    w: Tensor,
+    b: Tensor | float,
+    shift: Tensor | None,
+    slopes: Tensor | None,
+    differentiate: bool,
 ) -> tuple[Tensor | float, Tensor | None]:
     described = describe(X)
     if described is None:
@@ -103,7 +128,19 @@ def linear(
     tasks, plan = _split(m, n, entries, block_rows)
     gradients = w.new_zeros(tasks * (n + 1), dtype=torch.float64) if differentiate else None
     slack = target_slack(y.dtype, w.dtype)
-    result = _linear(tasks, plan, matrix, _flat(y), _flat(weight), slack, _flat(w), b.item() if isinstance(b, Tensor) else float(b), shift, slopes, gradients)
+    result = _linear(
+        tasks,
+        plan,
+        matrix,
+        _flat(y),
+        _flat(weight),
+        slack,
+        _flat(w),
+        b.item() if isinstance(b, Tensor) else float(b),
+        shift,
+        slopes,
+        gradients,
+    )
     return result, None if gradients is None else _add_tasks(gradients, tasks, n + 1)
 
 
@@ -122,5 +159,7 @@ def product(X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, tran
     (matrix, entries, block_rows), (m, n) = described, X.shape
     tasks, plan = _split(m, n, entries, block_rows)
     out = vector.new_zeros(tasks * n if transposed else m)
-    (_column_products if transposed else _row_products)(tasks, plan, matrix, shift, int(squared), vector.contiguous(), out)
+    (_column_products if transposed else _row_products)(
+        tasks, plan, matrix, shift, int(squared), vector.contiguous(), out
+    )
     return _add_tasks(out, tasks, n) if transposed else out

@@ -14,7 +14,14 @@ BLOCK = 2048
 
 
 @triton.jit
-def _load(data: tl.tensor, steps: tl.tensor, index: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr, SMALL: tl.constexpr) -> tl.tensor:
+def _load(
+    data: tl.tensor,
+    steps: tl.tensor,
+    index: tl.tensor,
+    inside: tl.tensor,
+    DTYPE: tl.constexpr,
+    SMALL: tl.constexpr,
+) -> tl.tensor:
     if steps is not None:
         inner, step, middle, middle_step, outer_step = steps
         position = index.to(tl.int32) if SMALL else index  # 64-bit division is slow
@@ -81,10 +88,17 @@ def _elementwise(
 
 
 def _run(
-    batch: Batch, scale: Tensor | float, skip_if_one: Tensor | None, losses: Tensor | None, slopes: Tensor | None, partial_sums: Tensor | None
+    batch: Batch,
+    scale: Tensor | float,
+    skip_if_one: Tensor | None,
+    losses: Tensor | None,
+    slopes: Tensor | None,
+    partial_sums: Tensor | None,
 ) -> None:
     logits, operands = batch.logits, []
-    factor, factors = (None, 1.0) if isinstance(scale, float) else (None, scale) if scale.dim() else (scale, 1.0)  # type: ignore[union-attr]
+    factor, factors = (
+        (None, 1.0) if isinstance(scale, float) else (None, scale) if scale.dim() else (scale, 1.0)
+    )  # type: ignore[union-attr]
     for operand in walk(batch, factors, losses, slopes):
         operand = None if isinstance(operand, float) else operand
         operands += [operand.data, operand[1:]] if isinstance(operand, Strided) else [operand, None]

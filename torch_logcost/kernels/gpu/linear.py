@@ -78,7 +78,14 @@ def _linear(
 
 
 def linear(
-    X: Tensor, y: Tensor, weight: Tensor | None, w: Tensor, b: Tensor | float, shift: Tensor | None, slopes: Tensor | None, differentiate: bool
+    X: Tensor,
+    y: Tensor,
+    weight: Tensor | None,
+    w: Tensor,
+    b: Tensor | float,
+    shift: Tensor | None,
+    slopes: Tensor | None,
+    differentiate: bool,
 ) -> tuple[Tensor | float, Tensor | None]:
     m, n = X.shape
     if X.layout != torch.strided or not 0 < n <= MAX_COLUMNS:

@@ -1,0 +1,96 @@
+"""What each of three ranks runs for test_distributed.py. It prints its findings as JSON."""
+
+import json
+import os
+import sys
+import warnings
+from datetime import timedelta
+
+import numpy as np
+import scipy.sparse
+import torch
+import torch.distributed as dist
+from reference import base_data, coefficients
+
+from torch_logcost import LogisticUnit, fit, fit_path
+from torch_logcost.training.objective import Objective
+
+
+def problems():
+    """Sorted by class, so that the first shard has one class alone."""
+    X, y = base_data(20_000)
+    order = np.argsort(y, kind="stable")
+    X, y = X[order] + [1e6, 0], y[order]
+    rare = np.arange(len(y)) >= len(y) - 3
+    return {
+        "plain": (X, y, {}),
+        "signed, by descent": (X, 2 * y - 1, {"solver": "gd"}),
+        "dependent": (X[:, [0, 1, 1]], y, {}),
+        "separated": (np.column_stack([X, rare]), y, {}),
+        "completely separated": (np.column_stack([X, y]), y, {}),
+        "sparse": (scipy.sparse.csr_array(X), y, {"l2": 0.01}),
+        "wide": (
+            scipy.sparse.hstack([scipy.sparse.csr_array(X), scipy.sparse.eye_array(len(y))], "csr"),
+            y,
+            {"l2": 0.01},
+        ),
+    }
+
+
+def summary(X, y, **options):
+    with warnings.catch_warnings(action="ignore"):
+        result = fit(X, y, **options)
+    numbers = [] if "completely" in result.message else [result.cost, *coefficients(result)[:2]]
+    if result.status == "converged" and not result.l2:
+        numbers.append(result.inference().std_errors[1].item())
+    return [result.status, result.separating_columns, result.dependent_columns], numbers
+
+
+def failure(*arguments, **options):
+    try:
+        fit(*arguments, group=dist.group.WORLD, **options)
+    except (ValueError, TypeError, RuntimeError) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def ddp_gradient(X, y, wrap):
+    unit = LogisticUnit.from_parameters(
+        torch.ones(2, dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+    )
+    model = wrap(unit)
+    model(torch.tensor(X), torch.tensor(y)).backward()
+    return unit.weight.grad.tolist()
+
+
+def main(rank, store):
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", f"file://{store}", timeout=timedelta(seconds=120), world_size=3, rank=rank
+    )
+    group, mine = dist.group.WORLD, [slice(0, 0), slice(0, 3000), slice(3000, None)][rank]
+    found = {
+        name: summary(X[mine], y[mine], group=group, **options)
+        for name, (X, y, options) in problems().items()
+    }
+    X, y = base_data(300)
+    found["path"] = [result.cost for result in fit_path(X[rank::3], y[rank::3], [1, 0.01], group=group)]
+    found["ddp"] = ddp_gradient(X[rank::3], y[rank::3], torch.nn.parallel.DistributedDataParallel)
+    odd = rank == 1
+    found["errors"] = [
+        failure(X * np.nan if odd else X, y),
+        failure(X, y[:5] if odd else y),
+        failure(X, 2 * y if odd else y),
+        failure(X[:, :1] if odd else X, y),
+        failure(X, y, l2=float(odd)),
+        failure("text" if odd else X, y),
+    ]
+    if odd:
+        print(json.dumps(found), flush=True)
+        Objective.evaluate = lambda *_: os._exit(0)
+    found["death"] = failure(X, y)
+    print(json.dumps(found), flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
