@@ -54,9 +54,7 @@ def main() -> None:
         for name in ("torch", "numba", "triton", "numpy", "scikit-learn", "glum", "pandas")
         if name in installed
     ]
-    print(
-        f"{hardware(device)}, {options.threads} threads, Python {platform.python_version()}, {', '.join(versions)}"
-    )
+    print(f"{hardware(device)}, {options.threads} threads, Python {platform.python_version()}, {', '.join(versions)}")
     for name in options.sections or (ON_A_GPU if options.device == "cuda" else SECTIONS):
         print(f"\n### {SECTIONS[name].__doc__}\n")
         torch.manual_seed(0)

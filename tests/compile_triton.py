@@ -19,9 +19,7 @@ from torch_logcost.kernels.gpu.linear import _linear
 
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
 triton.runtime.driver.set_active(
-    SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-    )
+    SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
 )
 kernels._chosen["cpu"] = gpu
 compiled = {}
@@ -57,9 +55,7 @@ assert "%size: i64" in list(compiled.values())[-1].asm["ttir"]
 
 for binary in compiled.values():
     assert binary.asm["cubin"]
-    forbidden = re.findall(
-        r"\batom\.|\bred\.|\bmma\b|ex2\.approx|lg2\.approx|div\.full|div\.approx", binary.asm["ptx"]
-    )
+    forbidden = re.findall(r"\batom\.|\bred\.|\bmma\b|ex2\.approx|lg2\.approx|div\.full|div\.approx", binary.asm["ptx"])
     assert not forbidden, forbidden
     if "f64" in binary.asm["ttir"].split("arith.divf")[-1].split("\n")[0]:
         # A float64 constant that passed through float32 would show in the range reduction.

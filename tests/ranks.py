@@ -54,9 +54,7 @@ def failure(*arguments, **options):
 
 
 def ddp_gradient(X, y, wrap):
-    unit = LogisticUnit.from_parameters(
-        torch.ones(2, dtype=torch.float64), torch.zeros((), dtype=torch.float64)
-    )
+    unit = LogisticUnit.from_parameters(torch.ones(2, dtype=torch.float64), torch.zeros((), dtype=torch.float64))
     model = wrap(unit)
     model(torch.tensor(X), torch.tensor(y)).backward()
     return unit.weight.grad.tolist()
@@ -64,14 +62,9 @@ def ddp_gradient(X, y, wrap):
 
 def main(rank, store):
     torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", f"file://{store}", timeout=timedelta(seconds=120), world_size=3, rank=rank
-    )
+    dist.init_process_group("gloo", f"file://{store}", timeout=timedelta(seconds=120), world_size=3, rank=rank)
     group, mine = dist.group.WORLD, [slice(0, 0), slice(0, 3000), slice(3000, None)][rank]
-    found = {
-        name: summary(X[mine], y[mine], group=group, **options)
-        for name, (X, y, options) in problems().items()
-    }
+    found = {name: summary(X[mine], y[mine], group=group, **options) for name, (X, y, options) in problems().items()}
     X, y = base_data(300)
     found["path"] = [result.cost for result in fit_path(X[rank::3], y[rank::3], [1, 0.01], group=group)]
     found["ddp"] = ddp_gradient(X[rank::3], y[rank::3], torch.nn.parallel.DistributedDataParallel)

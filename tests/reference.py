@@ -33,9 +33,7 @@ def ulps(value, truth, dtype):
 def assert_near(actual, expected, tolerance=None):
     """Within `tolerance` of the largest expected magnitude; by default, a few ulp of `actual`'s dtype."""
     if tolerance is None:
-        tolerance = {torch.float64: 1e-13, torch.float32: 4e-6}.get(actual.dtype) or torch.finfo(
-            actual.dtype
-        ).eps
+        tolerance = {torch.float64: 1e-13, torch.float32: 4e-6}.get(actual.dtype) or torch.finfo(actual.dtype).eps
     actual, expected = (torch.as_tensor(x, dtype=torch.float64).detach().cpu() for x in (actual, expected))
     assert actual.shape == expected.shape
     if expected.numel():
@@ -45,9 +43,7 @@ def assert_near(actual, expected, tolerance=None):
 def torch_cost(z, y, weight=None, *, reduction="mean", pos_weight=None, mask=None, label_smoothing=0.0):
     """`bce_cost` in float64, from torch's log-sigmoid."""
     z, y = z.double(), y.double() * (1 - label_smoothing) + label_smoothing / 2
-    losses = -(
-        y * (1 if pos_weight is None else pos_weight.double()) * F.logsigmoid(z) + (1 - y) * F.logsigmoid(-z)
-    )
+    losses = -(y * (1 if pos_weight is None else pos_weight.double()) * F.logsigmoid(z) + (1 - y) * F.logsigmoid(-z))
     kept = torch.ones_like(z) if mask is None else mask.expand(z.shape).double()
     losses = losses * (1 if weight is None else weight) * kept
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / kept.sum().clamp(min=1)}[reduction]
@@ -56,9 +52,7 @@ def torch_cost(z, y, weight=None, *, reduction="mean", pos_weight=None, mask=Non
 def torch_logistic(X, y, w, b=None, *, sample_weight=None):
     z = X.double() @ w.double().t() + (0 if b is None else b)
     if sample_weight is not None:
-        sample_weight = (sample_weight.double() / sample_weight.double().mean()).reshape(
-            -1, *[1] * (w.dim() - 1)
-        )
+        sample_weight = (sample_weight.double() / sample_weight.double().mean()).reshape(-1, *[1] * (w.dim() - 1))
     return torch_cost(z, y, sample_weight)
 
 

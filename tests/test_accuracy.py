@@ -37,9 +37,7 @@ def assert_within_promise(z, label):
 def test_ulps_along_the_whole_line(device, dtype, label):
     edge = -math.log(torch.finfo(dtype).tiny)
     uniform = torch.rand(300, dtype=dtype)
-    z = torch.cat(
-        [uniform * 3, uniform * 40, uniform * edge, edge + uniform[:30] - 0.5, 10 ** (-30 * uniform[:50])]
-    )
+    z = torch.cat([uniform * 3, uniform * 40, uniform * edge, edge + uniform[:30] - 0.5, 10 ** (-30 * uniform[:50])])
     assert_within_promise(torch.cat([z, -z, z[:1] * 0]).to(device), label)
 
 
@@ -118,9 +116,7 @@ def test_log_loss_has_no_clamp_and_takes_limits():
     assert log_loss(0.5, 1).item() == math.log(2)
 
 
-@pytest.mark.parametrize(
-    ("p", "y", "name"), [(1.5, 1, "probability"), (-0.1, 0, "probability"), (0.5, -1, "target")]
-)
+@pytest.mark.parametrize(("p", "y", "name"), [(1.5, 1, "probability"), (-0.1, 0, "probability"), (0.5, -1, "target")])
 def test_log_loss_refuses_values_out_of_range(p, y, name):
     with pytest.raises(ValueError, match=rf"{name} must lie in \[0, 1\]"):
         log_loss(torch.tensor([p]), y)

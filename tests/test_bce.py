@@ -41,9 +41,7 @@ def test_is_a_drop_in_for_torchs_loss(device, drawn):
         return stored.permute([order.index(dim) for dim in range(len(sizes))])
 
     def broadcast(make):
-        sizes = [
-            drawn.draw(st.sampled_from([1, size])) for size in shape[drawn.draw(st.integers(0, len(shape))) :]
-        ]
+        sizes = [drawn.draw(st.sampled_from([1, size])) for size in shape[drawn.draw(st.integers(0, len(shape))) :]]
         return tensor(sizes, make) if drawn.draw(st.booleans()) else None
 
     assert_same_step(
@@ -59,9 +57,7 @@ def test_is_a_drop_in_for_torchs_loss(device, drawn):
     )
 
 
-@pytest.mark.parametrize(
-    "shape", [(), (41,), (37, 1), (5, 1, 1), (3, 1, 37, 41), (3, 1, 37, 1), (3, 5, 1, 1)]
-)
+@pytest.mark.parametrize("shape", [(), (41,), (37, 1), (5, 1, 1), (3, 1, 37, 41), (3, 1, 37, 1), (3, 5, 1, 1)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_broadcasting_across_blocks(device, shape, layout):
     z, y = pair(device, 3, 5, 37, 41)
@@ -73,28 +69,18 @@ def test_broadcasting_across_blocks(device, shape, layout):
 def test_views_with_gaps(device):
     z, y = pair(device, 70, 90)
     for view in (lambda x: x[::2, 3:80], lambda x: x[:, ::3].T, lambda x: x[:1].expand(9, 90)):
-        assert_same_step(
-            lambda z, y, v=view: bce_cost(v(z), v(y)), lambda z, y, v=view: torch_cost(v(z), v(y)), z, y
-        )
+        assert_same_step(lambda z, y, v=view: bce_cost(v(z), v(y)), lambda z, y, v=view: torch_cost(v(z), v(y)), z, y)
         assert_near(bce_cost(view(z.detach()), view(y)), torch_cost(view(z), view(y)))
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_every_option_and_subset_of_gradients(device, reduction):
     for needs in itertools.product([False, True], repeat=4):
-        tensors = [
-            *pair(device, 9, 7, dtype=torch.float64),
-            torch.randn(9, 1).double(),
-            torch.rand(7).double() * 3,
-        ]
+        tensors = [*pair(device, 9, 7, dtype=torch.float64), torch.randn(9, 1).double(), torch.rand(7).double() * 3]
         z, y, weight, pos_weight = (
             x.detach().to(device).requires_grad_(n) for x, n in zip(tensors, needs, strict=True)
         )
-        options = {
-            "pos_weight": pos_weight,
-            "mask": torch.rand(9, 7, device=device) < 0.7,
-            "label_smoothing": 0.1,
-        }
+        options = {"pos_weight": pos_weight, "mask": torch.rand(9, 7, device=device) < 0.7, "label_smoothing": 0.1}
         assert_same_step(bce_cost, torch_cost, z, y, weight, reduction=reduction, upstream=3.0, **options)
 
 
@@ -110,11 +96,7 @@ def test_every_option_and_subset_of_gradients(device, reduction):
 def test_the_dtype_rule(device, logits, target):
     z, y = pair(device, 75, dtype=logits)
     y = y.round().to(target).requires_grad_(target.is_floating_point)
-    assert (
-        bce_cost(z, y).dtype
-        == bce_cost(z, y, reduction="none").dtype
-        == torch.promote_types(logits, torch.float32)
-    )
+    assert bce_cost(z, y).dtype == bce_cost(z, y, reduction="none").dtype == torch.promote_types(logits, torch.float32)
     assert_same_step(bce_cost, torch_cost, z, y, tolerance=4e-6)
 
 
@@ -152,9 +134,7 @@ def test_a_masked_element_counts_nowhere(device, junk, through):
     cost = through(lambda z, y, w, p: bce_cost(z, y, w, pos_weight=p, mask=mask))(*inputs)
     expected = torch_cost(*(x[:1] for x in inputs[:3]), pos_weight=inputs[3][:1])
     assert_near(cost, expected)
-    for ours, theirs in zip(
-        torch.autograd.grad(cost, inputs), torch.autograd.grad(expected, inputs), strict=True
-    ):
+    for ours, theirs in zip(torch.autograd.grad(cost, inputs), torch.autograd.grad(expected, inputs), strict=True):
         assert_near(ours, theirs)
 
 
@@ -224,12 +204,7 @@ def test_the_module_has_torchs_state_and_can_be_copied():
     theirs = torch.nn.BCEWithLogitsLoss(torch.rand(3), pos_weight=torch.rand(3), reduction="sum")
     ours = BCECostLoss(torch.ones(3), pos_weight=torch.ones(3), reduction="sum")
     ours.load_state_dict(theirs.state_dict())
-    for module in (
-        ours,
-        copy.deepcopy(ours),
-        pickle.loads(pickle.dumps(ours)),
-        torch.fx.symbolic_trace(ours),
-    ):
+    for module in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), torch.fx.symbolic_trace(ours)):
         assert_same_step(module, theirs, *pair("cpu", 4, 3))
     assert ours.double().pos_weight.dtype == torch.float64
     assert list(BCECostLoss(pos_weight=2).state_dict()) == []

@@ -27,9 +27,7 @@ X = np.column_stack([AGE, INCOME, CITY == "Kyiv", CITY == "Oslo"])
 Y = labels(X @ [0.05, -0.0005, 1, -1] - 1, random)
 W, B, COST = newton(X, Y)
 HEADER = "age,income,city,bought\n"
-BODY = "".join(
-    f"{a},{i},{c},{'yes' if y else 'no'}\n" for a, i, c, y in zip(AGE, INCOME, CITY, Y, strict=True)
-)
+BODY = "".join(f"{a},{i},{c},{'yes' if y else 'no'}\n" for a, i, c, y in zip(AGE, INCOME, CITY, Y, strict=True))
 CLEAN = HEADER + BODY
 LINES = CLEAN.splitlines(keepends=True)
 
@@ -92,27 +90,17 @@ def test_other_formats(command):
         f"{2 * y - 1} " + " ".join(f"{j}:{x}" for j, x in enumerate(row, 1) if x) + "\n"
         for row, y in zip(X, Y, strict=True)
     )
-    packed = [
-        write(gzip.compress(text.encode()), name)
-        for text, name in ((CLEAN, "t.csv.gz"), (sparse, "t.svm.gz"))
-    ]
+    packed = [write(gzip.compress(text.encode()), name) for text, name in ((CLEAN, "t.csv.gz"), (sparse, "t.svm.gz"))]
     for name in ("table.parquet", "arrays.npz", "columns.npz", *packed):
         assert_clean_fit(command("train", name, "--json", "--out", "model"))
-        assert predictions(command("predict", "model", name).out)[0] == pytest.approx(
-            expit(X @ W + B), rel=1e-6
-        )
+        assert predictions(command("predict", "model", name).out)[0] == pytest.approx(expit(X @ W + B), rel=1e-6)
 
 
 def test_missing_values_drop_rows_and_are_counted(command):
     write(CLEAN + "NA,1,Oslo,no\n3,?,Rome,no\n,,Oslo,yes\n3,1,n/a,yes\n3,1,Bern,\n")
     found = command("train", "table.csv", "--json")
     assert_clean_fit(found)
-    assert found["dropped_rows"] == 5 and list(found["coefficients"]) == [
-        "age",
-        "income",
-        "city=Kyiv",
-        "city=Oslo",
-    ]
+    assert found["dropped_rows"] == 5 and list(found["coefficients"]) == ["age", "income", "city=Kyiv", "city=Oslo"]
     assert "1 in 'bought', 2 in 'age', 2 in 'income', 1 in 'city'" in command("train", "table.csv").err
 
 
@@ -120,15 +108,7 @@ def test_options_that_choose_columns_and_classes(command):
     write(with_column("id", range(300)).replace("Bern", "2").replace("Kyiv", "9.0").replace("Oslo", "10"))
     assert_clean_fit(command("train", "table.csv", "--drop", "ID", "--categorical", "city", "--json"))
     flipped = command(
-        "train",
-        "table.csv",
-        "--features",
-        "age, income, city",
-        "--categorical",
-        "city",
-        "--positive",
-        "NO",
-        "--json",
+        "train", "table.csv", "--features", "age, income, city", "--categorical", "city", "--positive", "NO", "--json"
     )
     assert flipped["positive_class"] == "no" and flipped["coefficients"]["city=10"] == pytest.approx(-W[3])
     weights = random.integers(0, 4, 300)
@@ -141,9 +121,7 @@ def test_many_levels(command):
     y = np.arange(6000) // 300 <= codes % 7
     write("shop,y\n" + "".join(f"s{code:03},{int(label)}\n" for code, label in zip(codes, y, strict=True)))
     command("train", "table.csv", "--out", "model")
-    assert predictions(command("predict", "model", "table.csv").out)[0] == pytest.approx(
-        (codes % 7 + 1) / 20, rel=1e-6
-    )
+    assert predictions(command("predict", "model", "table.csv").out)[0] == pytest.approx((codes % 7 + 1) / 20, rel=1e-6)
 
 
 REFUSED = [
@@ -151,6 +129,7 @@ REFUSED = [
     (CLEAN + "3,inf,Oslo,no\n", "", "'income'.*row 301"),
     (CLEAN + "3,1,Oslo\n", "", "3 cells.*4"),
     (CLEAN + "3,1,OSLO,no\n", "", "'Oslo' and 'OSLO'"),
+    (CLEAN + "3,1,Ｏslo.,no\n", "", "spell them alike"),
     (CLEAN + "3,1,Oslo,maybe\n", "", "3 values.*'maybe'"),
     (CLEAN.replace("yes", "no"), "", "one class, 'no'"),
     (CLEAN, "--target bougth", "'bougth'.*nearest.*'bought'"),
@@ -174,11 +153,7 @@ REFUSED = [
     (CLEAN.replace("Bern", "Zürich").encode("cp1252"), "", "UTF-8"),
     (CLEAN.encode("utf-16"), "", "UTF-8"),
     (("1," * 60_000 + "0\n") * 2, "", "60,001 columns.*50,000"),
-    (
-        "a,y\n" + "".join(f"k{i},{i % 2}\n" for i in range(10_001)),
-        "--categorical a",
-        "limit of 10,000 levels",
-    ),
+    ("a,y\n" + "".join(f"k{i},{i % 2}\n" for i in range(10_001)), "--categorical a", "limit of 10,000 levels"),
     ("1 1:1\n0 999999999:1\n", "", "limit"),
 ]
 
@@ -204,9 +179,7 @@ def test_the_report(command):
 
 
 def test_held_out_rows_take_no_part_in_the_fit(command):
-    found = command(
-        "train", write(CLEAN), "--features", "age,income", "--holdout", 0.2, "--plot", "p.png", "--json"
-    )
+    found = command("train", write(CLEAN), "--features", "age,income", "--holdout", 0.2, "--plot", "p.png", "--json")
     logits = X[:, :2] @ list(found["coefficients"].values()) + found["intercept"]
     assert (found["rows"], found["holdout"]["rows"]) == (240, 60)
     assert 0.8 * found["cost"] + 0.2 * found["holdout"]["cost"] == pytest.approx(
@@ -218,15 +191,15 @@ def test_held_out_rows_take_no_part_in_the_fit(command):
 def test_predict_matches_by_name_and_never_guesses(command):
     command("train", write(CLEAN), "--out", "model")
     write(
-        "CITY;extra;income;age\nkyiv;a;900,5;30\nRome;b;1;30\n;;;\nBern;c;;30\nBern;d;1000;40\n;;;\n",
+        "CITY;extra;income;age\nkyiv;a;900,5;30\nRome;b;1;30\n;;;\nBern;c;;30\nBern;d;1000;40\nNA;NA;NA;NA\n;;;\n",
         "new.csv",
     )
     shown = command("predict", "model", "new.csv", "--out", "out.csv")
     first, last = expit(np.array([[30, 900.5, 1, 0], [40, 1000, 0, 0]]) @ W + B)
     probabilities, classes = predictions(Path("out.csv").read_text())
-    assert probabilities == pytest.approx([first, np.nan, np.nan, np.nan, last], nan_ok=True)
-    assert classes == ["yes" if first > 0.5 else "no", "", "", "", "yes" if last > 0.5 else "no"]
-    assert re.search("3 of 5 rows.*unseen level of 'CITY'.*'Rome'", shown.err)
+    assert probabilities == pytest.approx([first, np.nan, np.nan, np.nan, last, np.nan], nan_ok=True)
+    assert classes == ["yes" if first > 0.5 else "no", "", "", "", "yes" if last > 0.5 else "no", ""]
+    assert re.search("4 of 6 rows.*unseen level of 'CITY'.*'Rome'", shown.err)
     assert "'income'" in command("predict", "model", write("age,city\n1,Oslo\n"), code=1).err
     os.link("new.csv", "alias.csv")
     for output in ("model", "alias.csv"):
@@ -262,9 +235,7 @@ def test_a_version_1_model_opens_whole(command):
     unit = load_model(path)
     assert (unit.feature_names, unit.positive_class) == (["age", "income", "city=Kyiv", "city=Oslo"], "yes")
     assert unit(X).tolist() == pytest.approx(X @ W + B, abs=1e-7)
-    assert predictions(command("predict", path, write(CLEAN)).out)[0] == pytest.approx(
-        expit(X @ W + B), rel=1e-6
-    )
+    assert predictions(command("predict", path, write(CLEAN)).out)[0] == pytest.approx(expit(X @ W + B), rel=1e-6)
 
 
 def test_damaged_and_newer_models(command):

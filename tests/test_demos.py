@@ -12,9 +12,7 @@ def findings(tmp_path):
         shown = run_python(ROOT / f"scripts/demos/{name}.py", cwd=tmp_path).stdout
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         lines = (line.split(": ") for line in shown.splitlines() if ": " in line)
-        return {
-            subject: [float(x) for x in re.findall(r"-?\d\.[\de+-]+|inf", text)] for subject, text in lines
-        }
+        return {subject: [float(x) for x in re.findall(r"-?\d\.[\de+-]+|inf", text)] for subject, text in lines}
 
     return run
 

@@ -84,9 +84,7 @@ def test_inductor_with_changing_sizes():
 def test_large_inputs_under_the_compiler(reduction):
     def cost(z):
         logits = z.repeat(2**13, 1).T
-        losses = bce_cost(
-            logits, torch.ones_like(logits), ONES[:, None], mask=ONES[:1] > 0, reduction=reduction
-        )
+        losses = bce_cost(logits, torch.ones_like(logits), ONES[:, None], mask=ONES[:1] > 0, reduction=reduction)
         return losses if reduction == "mean" else losses.sum() / logits.numel()
 
     def compiled(function, backend="aot_eager"):
@@ -130,9 +128,7 @@ def test_a_direct_apply_is_right_or_raises():
 
 
 def leaves(device, *shapes):
-    return [
-        (0.1 + 0.8 * torch.rand(shape, dtype=torch.float64)).to(device).requires_grad_() for shape in shapes
-    ]
+    return [(0.1 + 0.8 * torch.rand(shape, dtype=torch.float64)).to(device).requires_grad_() for shape in shapes]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

@@ -13,10 +13,7 @@ from reference import ROOT, base_data, run_python
 
 from torch_logcost import fit
 
-LOOPBACK = os.environ | {
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "CUDA_VISIBLE_DEVICES": "",
-}
+LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_three_ranks_with_an_empty_and_a_one_class_shard(tmp_path):
@@ -46,15 +43,6 @@ def test_the_example_under_torchrun(tmp_path):
         np.savez(tmp_path / f"{shard}.npz", X=X[shard::3], y=y[shard::3])
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        port,
-    ]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
     shown = run_python(*launch, ROOT / "scripts/fit_shards.py", *tmp_path.glob("*.npz"), env=LOOPBACK).stdout
     assert "converged" in shown and "J = 0.527104" in shown

@@ -152,10 +152,7 @@ def test_the_status_agrees_with_a_linear_program(seed, rows, solver):
 def test_wide_data_builds_no_matrix(monkeypatch):
     monkeypatch.setattr(conditioner, "Hessian", None)
     random = np.random.default_rng(0)
-    features, events = (
-        random.standard_normal((60, 6000)) + random.standard_normal((60, 1)),
-        random.random(60) < 0.5,
-    )
+    features, events = (random.standard_normal((60, 6000)) + random.standard_normal((60, 1)), random.random(60) < 0.5)
     row_space = np.linalg.svd(features, full_matrices=False)[2]
     assert fit(features, events, l2=0.01).cost == pytest.approx(
         newton(features @ row_space.T, events, 0.01)[2], rel=1e-9
@@ -273,7 +270,7 @@ def test_errors_name_the_cause_and_place(changes, words):
 
 
 def test_inference_against_the_textbook():
-    features = X + [100, 0]
+    features = X + np.array([100, 0])
     result = fit(features, y)
     found, design = result.inference(0.9), np.column_stack([np.ones(len(y)), features])
     p = expit(design @ found.estimates.numpy())

@@ -40,9 +40,7 @@ def test_equals_a_loop_over_examples_and_the_likelihood(device, shape):
     loop = sum(exact(z, label)[0] for z, label in zip(logits, y.tolist(), strict=True)) / len(X)
     assert_near(unit(X), logits)
     assert_near(unit.cost(X, y), float(loop))
-    assert_near(
-        unit.cost(X, y), -torch.distributions.Bernoulli(unit.predict_proba(X)).log_prob(y).mean(), 1e-11
-    )
+    assert_near(unit.cost(X, y), -torch.distributions.Bernoulli(unit.predict_proba(X)).log_prob(y).mean(), 1e-11)
 
 
 @given(SHAPES, st.floats(0, 1))
@@ -101,9 +99,7 @@ def test_whole_weights_repeat_rows_and_leading_dimensions_flatten(device, labels
     X, y, w, b = problem(device, 30, 4, *labels)
     counts = torch.randint(0, 4, (30,), device=device)
     expected = torch_logistic(X.repeat_interleave(counts, 0), y.repeat_interleave(counts, 0), w, b)
-    assert_near(
-        logistic_cost(X.view(5, 6, 4), y.view(5, 6, *labels), w, b, sample_weight=counts.view(5, 6)), expected
-    )
+    assert_near(logistic_cost(X.view(5, 6, 4), y.view(5, 6, *labels), w, b, sample_weight=counts.view(5, 6)), expected)
     assert logistic_cost(X[:0], y[:0], w, b) == logistic_cost(X, y, w, b, sample_weight=0 * counts) == 0
 
 
@@ -153,9 +149,7 @@ def test_the_course_values(data):
     ]:
         theta = torch.tensor(start, dtype=torch.float64, requires_grad=True)
         cost = logistic_cost(table[:, :2], table[:, 2], theta[1:], theta[0])
-        assert [cost.item(), *torch.autograd.grad(cost, theta)[0].tolist()] == pytest.approx(
-            expected, abs=5e-4
-        )
+        assert [cost.item(), *torch.autograd.grad(cost, theta)[0].tolist()] == pytest.approx(expected, abs=5e-4)
 
 
 @pytest.mark.parametrize(

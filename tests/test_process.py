@@ -11,20 +11,14 @@ from reference import ROOT, assert_near, run_python, torch_cost
 
 from torch_logcost import bce_cost, logistic_cost
 
-ONE_COST = (
-    "import torch, torch_logcost as t; print(t.bce_cost(torch.tensor([-15.0]), torch.tensor([0])).item())"
-)
+ONE_COST = "import torch, torch_logcost as t; print(t.bce_cost(torch.tensor([-15.0]), torch.tensor([0])).item())"
 
 
 def work(_=None):
     generator = torch.Generator().manual_seed(0)
     X, y = torch.randn(70_001, 33, generator=generator), torch.rand(70_001, generator=generator)
     z, w = X[:, 0].clone().requires_grad_(), X[0].clone().requires_grad_()
-    costs = [
-        bce_cost(z, y, mask=y > 0.1),
-        logistic_cost(X, y, w, sample_weight=y),
-        logistic_cost(X.double(), y, w),
-    ]
+    costs = [bce_cost(z, y, mask=y > 0.1), logistic_cost(X, y, w, sample_weight=y), logistic_cost(X.double(), y, w)]
     return torch.cat([torch.stack(costs), *torch.autograd.grad(sum(costs), [z, w])]).detach()
 
 
@@ -54,27 +48,25 @@ def test_a_forked_data_loader_worker(threads):
 
 
 def test_an_install_with_nowhere_to_cache(tmp_path):
-    shutil.copytree(
-        ROOT / "torch_logcost", tmp_path / "torch_logcost", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    shutil.copytree(ROOT / "torch_logcost", tmp_path / "torch_logcost", ignore=shutil.ignore_patterns("__pycache__"))
     blocked = tmp_path / "torch_logcost/kernels/cpu/__pycache__"
     blocked.touch()  # a file in a folder's place stops even root
     places = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
     program = ONE_COST + f"; assert t.__file__.startswith({str(tmp_path)!r})"
-    assert float(run_python("-c", program, cwd=tmp_path, env=os.environ | places).stdout) == pytest.approx(
-        3.0590227e-7
-    )
+    assert float(run_python("-c", program, cwd=tmp_path, env=os.environ | places).stdout) == pytest.approx(3.0590227e-7)
     assert not list(tmp_path.rglob("*.nbc"))
 
 
 def test_a_platform_without_numba():
-    assert float(
-        run_python("-c", "import sys; sys.modules['numba'] = None; " + ONE_COST).stdout
-    ) == pytest.approx(3.0590227e-7)
+    assert float(run_python("-c", "import sys; sys.modules['numba'] = None; " + ONE_COST).stdout) == pytest.approx(
+        3.0590227e-7
+    )
 
 
 def test_importing_loads_no_compiler():
-    program = "from torch_logcost import *; import sys; print({'numba', 'triton', 'pyarrow', 'scipy'} & set(sys.modules))"
+    program = (
+        "from torch_logcost import *; import sys; print({'numba', 'triton', 'pyarrow', 'scipy'} & set(sys.modules))"
+    )
     assert run_python("-c", program).stdout.strip() == "set()"
 
 
@@ -84,10 +76,7 @@ def test_importing_loads_no_compiler():
 def test_the_kernels_for_narrower_registers():
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     chosen = "(sizes_around or whole_line or dtype_rule or sample_misses) and cpu"
-    assert (
-        " passed"
-        in run_python("-m", "pytest", "-qx", "-k", chosen, cwd=ROOT, env=os.environ | features).stdout
-    )
+    assert " passed" in run_python("-m", "pytest", "-qx", "-k", chosen, cwd=ROOT, env=os.environ | features).stdout
 
 
 def test_the_default_dtype_does_not_matter():
@@ -99,3 +88,12 @@ def test_the_default_dtype_does_not_matter():
         torch.set_default_dtype(torch.float32)
     assert cost.dtype == torch.float32
     assert_near(cost, torch_cost(z, y, pos_weight=torch.tensor(2)))
+
+
+def test_a_name_can_be_used_first_inside_a_compiled_function():
+    program = """
+import torch, torch_logcost
+cost = torch.compile(lambda z: torch_logcost.bce_cost(z, torch.zeros_like(z)), fullgraph=True, backend="eager")
+print(cost(torch.full((2**15,), -15.0)).item())
+"""
+    assert float(run_python("-c", program).stdout) == pytest.approx(3.0590227e-7)

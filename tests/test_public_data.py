@@ -22,12 +22,7 @@ KNOWN = {
         "0.492273 0.000232 0.000008 0.236257",
         "0.078577",
     ),
-    "saheart.csv": (
-        "--drop row.names,adiposity,typea",
-        "-4.130 0.006 0.080 0.185 0.939 -0.035 0.001 0.043",
-        "",
-        "",
-    ),
+    "saheart.csv": ("--drop row.names,adiposity,typea", "-4.130 0.006 0.080 0.185 0.939 -0.035 0.001 0.043", "", ""),
     "titanic_train.csv": (
         "--target Survived --features Pclass,Sex,Age,SibSp,Parch,Fare",
         "5.389003 -1.242249 -2.634845 -0.043953 -0.375755 -0.061937 0.002160",
@@ -42,21 +37,14 @@ KNOWN = {
     ),
     "spambase.data": ("", "", "", "0.197322916"),
     "bank.csv": ("", "", "", "0.240394973"),
-    "menarche.csv": (
-        "--target Menarche --weight Total --features Age",
-        "-21.22639 1.63197",
-        "0.7707 0.05895",
-        "",
-    ),
+    "menarche.csv": ("--target Menarche --weight Total --features Age", "-21.22639 1.63197", "0.7707 0.05895", ""),
 }
 
 
 def assert_digits(values, printed):
     if printed:
         texts = printed.split()
-        assert [
-            f"{value:.{len(text.split('.')[1])}f}" for value, text in zip(values, texts, strict=True)
-        ] == texts
+        assert [f"{value:.{len(text.split('.')[1])}f}" for value, text in zip(values, texts, strict=True)] == texts
 
 
 @pytest.mark.parametrize("solver", ["auto", "gd"])
@@ -71,17 +59,12 @@ def test_known_fits(command, data, name, solver):
 
 def test_float32_comes_as_close(data):
     tables = [
-        np.loadtxt(data / name, delimiter=",", skiprows=1)
-        for name in ("ex2data1.txt", "pima.csv", "spambase.data")
+        np.loadtxt(data / name, delimiter=",", skiprows=1) for name in ("ex2data1.txt", "pima.csv", "spambase.data")
     ]
     with open(data / "islr_default.csv") as file:
         tables.append(
             np.array(
-                [
-                    [*row[3:], int(row[2] == "Yes"), int(row[1] == "Yes")]
-                    for row in list(csv.reader(file))[1:]
-                ],
-                float,
+                [[*row[3:], int(row[2] == "Yes"), int(row[1] == "Yes")] for row in list(csv.reader(file))[1:]], float
             )
         )
     for table in tables:
@@ -99,11 +82,7 @@ def test_polynomial_features_with_a_penalty(data):
 
 def test_the_endometrial_data_is_separated_by_nv(command, data):
     found = command("train", data / "endometrial.csv", "--drop", "rownames", "--json", code=3)
-    assert (
-        found["status"] == "separated"
-        and "column NV," in found["message"]
-        and found["std_errors"]["NV"] is None
-    )
+    assert found["status"] == "separated" and "column NV," in found["message"] and found["std_errors"]["NV"] is None
     table = np.loadtxt(data / "endometrial.csv", delimiter=",", skiprows=1)
     with pytest.warns(ConvergenceWarning):
         assert_digits(coefficients(fit(table[:, 1:4], table[:, 4]))[1:], "-0.0421834 -2.9026056 4.3045178")
@@ -117,13 +96,10 @@ def test_too_large_a_rate(command, data, lr):
 
 def test_svmlight_files(command, data):
     assert_digits(
-        [270 * command("train", data / "heart_scale", "--no-bias", "--l2", 1 / 270, "--json")["cost"]],
-        "98.2267995",
+        [270 * command("train", data / "heart_scale", "--no-bias", "--l2", 1 / 270, "--json")["cost"]], "98.2267995"
     )
     found = command("train", data / "a1a", "--no-bias", "--l2", 1 / 1605, "--out", "model", "--json")
     assert_digits([1605 * found["cost"]], "516.3438902")
-    predictions = [
-        int(line.split(",")[1]) for line in command("predict", "model", data / "a1a.t").out.splitlines()[1:]
-    ]
+    predictions = [int(line.split(",")[1]) for line in command("predict", "model", data / "a1a.t").out.splitlines()[1:]]
     truth = [int(line.split()[0]) for line in (data / "a1a.t").read_text().splitlines()]
     assert len(found["coefficients"]) == 119 and (np.array(predictions) == truth).sum() == 26_078

@@ -12,9 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from torch_logcost import fit, fit_path
 from torch_logcost.training import examples
 
-linux_only = pytest.mark.skipif(
-    sys.platform != "linux", reason="memory is capped through Linux's RLIMIT_DATA"
-)
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="memory is capped through Linux's RLIMIT_DATA")
 # The limit counts what a process allocates, and not the pages of a file that it maps to read.
 CAPPED = """
 import re, resource, sys, numpy as np, torch
@@ -27,9 +25,7 @@ def cap(megabytes):
 
 def test_text_like_data_matches_scikit_learn():
     random = np.random.default_rng(0)
-    X = scipy.sparse.random_array(
-        (20_000, 300_000), density=1e-4, format="csr", random_state=random
-    )  # 48 GB if dense
+    X = scipy.sparse.random_array((20_000, 300_000), density=1e-4, format="csr", random_state=random)  # 48 GB if dense
     y = labels(X @ random.standard_normal(X.shape[1]), random)
     for l2, result in zip((1e-3, 5e-5), fit_path(X, y, [1e-3, 5e-5]), strict=True):
         peer = LogisticRegression(C=1 / (l2 * len(y)), solver="newton-cg", tol=1e-11).fit(X, y)

@@ -42,12 +42,7 @@ def check_pair(name: str, scores: Tensor, target: Tensor) -> None:
 
 
 def checked_batch(
-    logits: Tensor,
-    target: Tensor,
-    weight: Any = None,
-    pos_weight: Any = None,
-    mask: Any = None,
-    smoothing: float = 0.0,
+    logits: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, mask: Any = None, smoothing: float = 0.0
 ) -> Batch:
     check_pair("input", logits, target)
     if weight is not None:
@@ -59,9 +54,7 @@ def checked_batch(
     if mask is not None:
         mask = _broadcastable("mask", mask, logits)
         if mask.dtype.is_floating_point:
-            raise TypeError(
-                f"mask must be bool or integer, but is {mask.dtype}; pass mask.bool(), or use weight"
-            )
+            raise TypeError(f"mask must be bool or integer, but is {mask.dtype}; pass mask.bool(), or use weight")
         mask = mask.bool()
     return Batch(logits, target, weight, pos_weight, mask, float(smoothing) if smoothing else None)
 
@@ -86,9 +79,7 @@ def refuse(name: str, values: Tensor, bad: Tensor, rule: str, first_row: int = 0
         raise ValueError(f"{name} must {rule}, but {name}{index} is {values[tuple(place)].item():.9g}")
 
 
-def explain_nan(
-    total: Tensor | float, target: Tensor, dtype: torch.dtype, mask: Tensor | None = None
-) -> None:
+def explain_nan(total: Tensor | float, target: Tensor, dtype: torch.dtype, mask: Tensor | None = None) -> None:
     """Kernels turn a target outside [0, 1] into NaN. On the CPU, where looking costs no sync, say so."""
     if target.is_cpu and total != total:
         slack, values = target_slack(target.dtype, dtype), target.to(working_dtype(dtype))

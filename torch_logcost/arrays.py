@@ -18,9 +18,8 @@ def as_tensor(name: str, value: Any) -> Tensor:
         if not matrix.has_canonical_format:
             matrix = matrix.copy()
             matrix.sum_duplicates()
-        return csr(
-            *(as_tensor(name, part) for part in (matrix.indptr, matrix.indices, matrix.data)), matrix.shape
-        )
+        starts, columns, values = (as_tensor(name, part) for part in (matrix.indptr, matrix.indices, matrix.data))
+        return csr(starts, columns.to(starts.dtype), values, matrix.shape)
     array = as_array(name, value)
     if not is_shareable(array):
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
@@ -55,9 +54,7 @@ def is_shareable(array: np.ndarray) -> bool:
 
 def csr(starts: Tensor, columns: Tensor, values: Tensor, shape: Any) -> Tensor:
     with _without_beta_warning():
-        return torch.sparse_csr_tensor(
-            starts, columns, values, shape, device=values.device, check_invariants=False
-        )
+        return torch.sparse_csr_tensor(starts, columns, values, shape, device=values.device, check_invariants=False)
 
 
 def as_csr(matrix: Tensor) -> Tensor:

@@ -59,6 +59,7 @@ class BCECost(torch.autograd.Function):
         batch, reduction = checked[2:] if checked else (checked_batch(logits, target), "mean")
         ctx.save_for_backward(*batch[:5])
         slopes = None
+        scale: Tensor | float
         if not checked and is_traced(logits, target):
             cost, scale = plain_cost(batch, reduction), 1 / max(logits.numel(), 1)
         else:
@@ -73,20 +74,16 @@ class BCECost(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         smoothing, scale, slopes = ctx.state
         batch, needs = _new(Batch, (*ctx.saved_tensors, smoothing)), ctx.needs_input_grad
-        if not needs[0]:
-            pass
-        elif torch.is_grad_enabled() or is_traced(upstream) or not torch._C._has_storage(upstream):
-            # An upstream has no storage under `is_grads_batched`.
-            slopes = plain_slopes(batch) * (upstream * scale)
+        # An upstream has no storage under `is_grads_batched`.
+        if torch.is_grad_enabled() or is_traced(upstream) or not torch._C._has_storage(upstream):
+            slopes = plain_slopes(batch) * (upstream * scale) if needs[0] else None
         elif slopes is not None:
             # Giving the buffer away lets autograd keep it uncopied. A second backward makes a new one.
             ctx.state = smoothing, scale, None
             backend_for(slopes).rescale(batch, scale, upstream, slopes)
-        else:
+        elif needs[0]:
             slopes = with_huge_pages(torch.empty_like(batch.logits))
-            backend_for(slopes).elementwise(
-                batch, upstream if upstream.dim() else upstream * scale, None, slopes
-            )
+            backend_for(slopes).elementwise(batch, upstream if upstream.dim() else upstream * scale, None, slopes)
         if True not in needs[1:]:
             return slopes, None, None, None, None, None
         return slopes, *_label_gradients(batch, upstream * scale, needs), None, None
@@ -108,9 +105,7 @@ def _label_gradients(batch: Batch, upstream: Tensor, needs: tuple[bool, ...]) ->
     smoothing = smoothing or 0.0
 
     def losses(labels: Tensor, pos_weight: Tensor | None = None, smoothing: float = 0.0) -> Tensor:
-        return bce_cost(
-            logits, labels, reduction="none", pos_weight=pos_weight, mask=mask, label_smoothing=smoothing
-        )
+        return bce_cost(logits, labels, reduction="none", pos_weight=pos_weight, mask=mask, label_smoothing=smoothing)
 
     gradients: list[Any] = [None] * 3
     weighted = upstream if weight is None else upstream * weight

@@ -30,9 +30,7 @@ def logistic_cost(X: Any, y: Any, w: Any, b: Any = None, *, sample_weight: Any =
     """
     X, y, w, b, sample_weight = _checked(X, y, w, b, sample_weight)
     unfused = y.requires_grad or (sample_weight is not None and sample_weight.requires_grad)
-    unfused = unfused or (
-        w.dim() == 2 and y.numel() <= FEW_LOGITS and X.dtype == w.dtype and sample_weight is None
-    )
+    unfused = unfused or (w.dim() == 2 and y.numel() <= FEW_LOGITS and X.dtype == w.dtype and sample_weight is None)
     if is_traced(X, y, w, b, sample_weight) or unfused or (X.requires_grad and X.layout != torch.strided):
         return _composed_cost(X, y, w, b, sample_weight)
     if sample_weight is not None and sample_weight.is_cpu and len(sample_weight) and sample_weight.min() < 0:
@@ -83,18 +81,14 @@ def _checked(X: Any, y: Any, w: Any, b: Any, sample_weight: Any) -> tuple[Tensor
         check_tensor("b", b, device)
         if b.shape != labels:
             if b.numel() != 1:
-                raise ValueError(
-                    f"b has shape {tuple(b.shape)}, but w {tuple(w.shape)} calls for {tuple(labels)}"
-                )
+                raise ValueError(f"b has shape {tuple(b.shape)}, but w {tuple(w.shape)} calls for {tuple(labels)}")
             b = b.reshape(()).expand(labels)
         b = b if b.dtype == dtype else b.to(dtype)
     if sample_weight is not None:
         sample_weight = as_tensor("sample_weight", sample_weight)
         check_tensor("sample_weight", sample_weight, device)
         if sample_weight.shape != rows:
-            raise ValueError(
-                f"sample_weight has shape {tuple(sample_weight.shape)}, but X's rows have {tuple(rows)}"
-            )
+            raise ValueError(f"sample_weight has shape {tuple(sample_weight.shape)}, but X's rows have {tuple(rows)}")
         sample_weight = sample_weight.reshape(-1).to(dtype)
     if not labels and y.layout != torch.strided:
         y = y.to_dense()
@@ -122,16 +116,12 @@ class _LogisticCost(torch.autograd.Function):
     """Forward finds the gradients too, while each block of X is in cache; backward only scales them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, X: Tensor, y: Tensor, w: Tensor, b: Any, sample_weight: Any, recording: bool
-    ) -> Tensor:
+    def forward(ctx: Any, X: Tensor, y: Tensor, w: Tensor, b: Any, sample_weight: Any, recording: bool) -> Tensor:
         wants_X, _, wants_w, wants_b = ctx.needs_input_grad[:4] if recording else [False] * 4
         backend = backend_for(X)
         mass: Any = X.shape[0]
         if sample_weight is not None:
-            mass = backend.add_up(
-                sample_weight if X.is_cpu else sample_weight.where(sample_weight >= 0, torch.nan)
-            )
+            mass = backend.add_up(sample_weight if X.is_cpu else sample_weight.where(sample_weight >= 0, torch.nan))
         if w.dim() == 2:
             mass = mass * len(w)
             total, *ctx.sums = many_label_sums(X, y, w, b, sample_weight, wants_X, wants_w, wants_b)
@@ -151,15 +141,11 @@ class _LogisticCost(torch.autograd.Function):
         X, y, w, b, sample_weight = ctx.saved_tensors
         wants_X, _, wants_w, wants_b = ctx.needs_input_grad[:4]
         is_number = (
-            upstream.is_cpu
-            and not (torch.is_grad_enabled() or is_traced(upstream))
-            and torch._C._has_storage(upstream)
+            upstream.is_cpu and not (torch.is_grad_enabled() or is_traced(upstream)) and torch._C._has_storage(upstream)
         )
         factor = (upstream.item() if is_number else upstream) * ctx.scale
         gradients: list[Any]
-        if (
-            torch.is_grad_enabled()
-        ):  # the saved sums are constants, whose own derivative would be a silent zero
+        if torch.is_grad_enabled():  # the saved sums are constants, whose own derivative would be a silent zero
             batch = Batch(linear_logits(X, w, b), _dense(y), _per_row(sample_weight, w))
             slopes = plain_slopes(batch) * factor
             by_label = slopes if w.dim() == 2 else slopes[:, None]
@@ -176,14 +162,7 @@ class _LogisticCost(torch.autograd.Function):
             if gradient is not None:
                 gradient = gradient * factor  # autograd casts it to each parameter's dtype
                 gradients[1:] = gradient[:-1], gradient[-1]
-        return (
-            gradients[0],
-            None,
-            gradients[1] if wants_w else None,
-            gradients[2] if wants_b else None,
-            None,
-            None,
-        )
+        return (gradients[0], None, gradients[1] if wants_w else None, gradients[2] if wants_b else None, None, None)
 
 
 def _outer(slopes: Tensor, w: Tensor, in_place: bool) -> Tensor:

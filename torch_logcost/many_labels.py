@@ -30,9 +30,7 @@ def many_label_sums(
     sum_w = w.new_zeros(k, n) if wants_w else None
     sum_b = w.new_zeros(k) if wants_b else None
     # Under autocast the products take its dtype, as nn.Linear's would. The sums stay wide.
-    autocast = (
-        X.layout == torch.strided and w.dtype == torch.float32 and torch.is_autocast_enabled(X.device.type)
-    )
+    autocast = X.layout == torch.strided and w.dtype == torch.float32 and torch.is_autocast_enabled(X.device.type)
     factors = w.to(torch.get_autocast_dtype(X.device.type)) if autocast else w
     height, width = _tile_shape(m, n, k, X.device)
     buffer = factors.new_empty(height * width)
@@ -52,9 +50,7 @@ def many_label_sums(
             else:
                 torch.addmm(b[labels].to(tile.dtype), features, part.t(), out=tile)
             slopes = tile if wants_X or wants_w or wants_b else None
-            total = total + backend.elementwise(
-                Batch(tile, targets(left, len(part)), weight), 1.0, None, slopes
-            )
+            total = total + backend.elementwise(Batch(tile, targets(left, len(part)), weight), 1.0, None, slopes)
             if sum_X is not None:
                 _add_product(sum_X[rows], tile, part)
             if sum_w is not None:

@@ -74,9 +74,7 @@ def read_model(path: str | Path) -> tuple[dict[str, np.ndarray], Schema]:
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged, or is not a torch-logcost model: {cause}") from error
-    raise ValueError(
-        f"{path} has format version {version}, newer than {FORMAT_VERSION}; upgrade torch-logcost"
-    )
+    raise ValueError(f"{path} has format version {version}, newer than {FORMAT_VERSION}; upgrade torch-logcost")
 
 
 def load_model(path: str | Path) -> "LogisticUnit":

@@ -72,9 +72,7 @@ class LogisticUnit(nn.Module):
             return torch.where(logits.isnan(), logits, logits > 0)
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        )
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
 class BCECostLoss(nn.Module):

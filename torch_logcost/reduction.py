@@ -29,9 +29,7 @@ def plain_slopes(batch: Batch) -> Tensor:
     return formula.slope(*torch_ops.terms(batch))
 
 
-def kernel_cost(
-    batch: Batch, reduction: str, slopes: Tensor | None
-) -> tuple[Tensor, Tensor | float, Tensor | float]:
+def kernel_cost(batch: Batch, reduction: str, slopes: Tensor | None) -> tuple[Tensor, Tensor | float, Tensor | float]:
     """The result, the factor that the reduction puts on each element, and the sum of the losses."""
     logits, mask = batch.logits, batch.mask
     backend, dtype = backend_for(logits), working_dtype(logits.dtype)

@@ -36,22 +36,13 @@ def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def compare(
-    name: str,
-    ours: Callable[..., Tensor],
-    theirs: Callable[..., Tensor],
-    *arguments: Any,
-    read: Tensor | None = None,
+    name: str, ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *arguments: Any, read: Tensor | None = None
 ) -> None:
     torch.compiler.reset()
     works = [step(function, *arguments) for function in (ours, theirs, compiled(theirs))]
     torch.testing.assert_close(ours(*arguments).double(), theirs(*arguments).double(), rtol=1e-2, atol=1e-5)
     times = race(*works, *([] if read is None else [read.sum]))
-    row(
-        name,
-        *map(duration, times[:3]),
-        ratio(min(times[1:3]), times[0]),
-        *(f"{times[0] / t:.2f}" for t in times[3:]),
-    )
+    row(name, *map(duration, times[:3]), ratio(min(times[1:3]), times[0]), *(f"{times[0] / t:.2f}" for t in times[3:]))
 
 
 def labelled(device: torch.device, *shape: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
@@ -116,9 +107,7 @@ def torch_cost(X: Tensor, y: Tensor, w: Tensor, b: Tensor) -> Tensor:
     return torch_loss(X @ w + b if w.dim() == 1 else F.linear(X, w, b), y)
 
 
-def problem(
-    device: torch.device, m: int, n: int, *k: int, dtype: torch.dtype = torch.float32
-) -> tuple[Tensor, ...]:
+def problem(device: torch.device, m: int, n: int, *k: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
     unit = LogisticUnit(n, *k, device=device, dtype=dtype)
     y = torch.rand(m, *k, device=device) < (1e-3 if k else 0.3)
     return torch.randn(m, n, device=device, dtype=dtype), y.to(dtype), *unit.parameters()
@@ -137,11 +126,7 @@ def linear(device: torch.device) -> None:
 def many_labels(device: torch.device) -> None:
     """`logistic_cost` with many labels"""
     header(*COLUMNS, "Our extra MiB", "Eager's")
-    for m, n, k, layout in (
-        (4096, 64, 60_000, "dense"),
-        (4096, 64, 60_000, "sparse"),
-        (4096, 768, 15_000, "dense"),
-    ):
+    for m, n, k, layout in ((4096, 64, 60_000, "dense"), (4096, 64, 60_000, "sparse"), (4096, 768, 15_000, "dense")):
         torch.compiler.reset()
         X, Y, w, b = problem(device, m, n, k)
         works = [step(logistic_cost, X, Y.to_sparse_csr() if layout == "sparse" else Y, w, b)]
@@ -179,11 +164,7 @@ def small_and_odd(device: torch.device) -> None:
         *labelled(device, 64, 3),
     )
     compare(
-        "`bce_cost` times 0.5, 999,993",
-        lambda z, y: 0.5 * bce_cost(z, y),
-        lambda z, y: 0.5 * torch_loss(z, y),
-        z,
-        y,
+        "`bce_cost` times 0.5, 999,993", lambda z, y: 0.5 * bce_cost(z, y), lambda z, y: 0.5 * torch_loss(z, y), z, y
     )
     compare("target needs a gradient, 999,993", bce_cost, torch_loss, z, torch.rand_like(y).requires_grad_())
     for size in (100, 10**6):
@@ -197,9 +178,7 @@ def small_and_odd(device: torch.device) -> None:
         )
     for m, n in ((3_000_001, 1), (3_000_001, 3), (301, 50_021)):
         compare(f"`logistic_cost`, {m:,} × {n:,}", logistic_cost, torch_cost, *problem(device, m, n))
-    compare(
-        "`logistic_cost`, 256 × 128, 10 labels", logistic_cost, torch_cost, *problem(device, 256, 128, 10)
-    )
+    compare("`logistic_cost`, 256 × 128, 10 labels", logistic_cost, torch_cost, *problem(device, 256, 128, 10))
     X, *rest = problem(device, 200_003, 77)
     weight = torch.rand_like(rest[0])
     compare("200,003 × 77, column-major", logistic_cost, torch_cost, X.T.contiguous().T, *rest)
@@ -223,11 +202,7 @@ def small_and_odd(device: torch.device) -> None:
 
 def _optimiser_step(device: torch.device, rows: int) -> None:
     X, y, w, b = problem(device, rows, 100)
-    unit, layer, loss = (
-        LogisticUnit.from_parameters(w, b),
-        nn.Linear(100, 1, device=device),
-        nn.BCEWithLogitsLoss(),
-    )
+    unit, layer, loss = (LogisticUnit.from_parameters(w, b), nn.Linear(100, 1, device=device), nn.BCEWithLogitsLoss())
 
     def train(model: nn.Module, cost: Callable[[], Tensor]) -> Work:
         optimiser = torch.optim.SGD(model.parameters(), lr=0.01)

@@ -45,14 +45,10 @@ def correlated(m: int, n: int, raw: bool = False) -> tuple[np.ndarray, np.ndarra
 
 def _labels(X: Any, random: np.random.Generator) -> np.ndarray:
     logits = X @ random.standard_normal(X.shape[1], dtype=np.float32)
-    return (random.random(len(logits)) < expit(2 * (logits - logits.mean()) / logits.std() - 0.5)).astype(
-        np.float32
-    )
+    return (random.random(len(logits)) < expit(2 * (logits - logits.mean()) / logits.std() - 0.5)).astype(np.float32)
 
 
-def scikit(
-    solver: str, X: Any, y: np.ndarray, l2s: list[float], tol: float
-) -> list[tuple[np.ndarray, float]]:
+def scikit(solver: str, X: Any, y: np.ndarray, l2s: list[float], tol: float) -> list[tuple[np.ndarray, float]]:
     model, found = LogisticRegression(solver=solver, tol=tol, max_iter=1000, warm_start=True), []
     if solver == "liblinear":  # it penalises the intercept, unless the intercept's column is large
         model.set_params(intercept_scaling=10)
@@ -66,8 +62,7 @@ def glum(X: Any, y: np.ndarray, l2s: list[float], tol: float) -> list[tuple[np.n
     from glum import GeneralizedLinearRegressor
 
     models = [
-        GeneralizedLinearRegressor(family="binomial", alpha=l2, l1_ratio=0, gradient_tol=tol).fit(X, y)
-        for l2 in l2s
+        GeneralizedLinearRegressor(family="binomial", alpha=l2, l1_ratio=0, gradient_tol=tol).fit(X, y) for l2 in l2s
     ]
     return [(model.coef_, model.intercept_) for model in models]
 
@@ -89,9 +84,7 @@ def _limited(threads: int, work: Work) -> Any:
         return work()
 
 
-def contest(
-    name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], *extra: str
-) -> None:
+def contest(name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], *extra: str) -> None:
     double = X.astype(np.float64)
 
     def costs(found: Iterable[tuple[Any, Any]]) -> np.ndarray:
@@ -121,23 +114,14 @@ def contest(
                 for threads in {1, torch.get_num_threads()}:
                     limited = partial(_limited, threads, work)
                     finalists.append(
-                        (
-                            race(limited, rounds=1)[0],
-                            f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr.",
-                            limited,
-                        )
+                        (race(limited, rounds=1)[0], f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr.", limited)
                     )
                 break
             if took > min(finalists, default=(20,))[0] * 3 + 0.1:  # a tighter tolerance only takes longer
                 break
     _, settings, best = min(finalists, key=lambda finalist: finalist[0])
     theirs, *mine = race(
-        best,
-        partial(ours, X, our_tol),
-        partial(ours, X, None),
-        partial(ours, double, None),
-        rounds=3,
-        each=0.4,
+        best, partial(ours, X, our_tol), partial(ours, X, None), partial(ours, double, None), rounds=3, each=0.4
     )
     row(name, duration(mine[0]), duration(theirs), settings, *(ratio(theirs, time) for time in mine), *extra)
 
@@ -155,14 +139,7 @@ def dense(device: torch.device) -> None:
         X, y = correlated(m, n, raw)
         fit(X, y)
         memory = extra_mebibytes(partial(fit, X, y), device) * 2**20 / X.nbytes
-        contest(
-            f"{m:,} × {n}{', raw' * raw}",
-            X,
-            y,
-            [0.0],
-            peers("newton-cholesky", "lbfgs", "glum"),
-            f"{memory:.2f}",
-        )
+        contest(f"{m:,} × {n}{', raw' * raw}", X, y, [0.0], peers("newton-cholesky", "lbfgs", "glum"), f"{memory:.2f}")
     small, large = race(*(partial(fit, *correlated(m, 30)) for m in (10**6, 10**7)), rounds=3)
     print(f"\nTen times the rows (10^7 × 30) takes {large / small:.1f} times as long.")
 
@@ -191,9 +168,7 @@ def shapes(device: torch.device) -> None:
 def path(device: torch.device) -> None:
     """`fit_path`, 40 penalties from 10 to 1e-6"""
     header(*COLUMNS)
-    contest(
-        "15,000 × 512", *correlated(15_000, 512), np.logspace(1, -6, 40).tolist(), peers("newton-cholesky")
-    )
+    contest("15,000 × 512", *correlated(15_000, 512), np.logspace(1, -6, 40).tolist(), peers("newton-cholesky"))
 
 
 def sparse(device: torch.device) -> None:

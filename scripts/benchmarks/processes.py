@@ -85,9 +85,7 @@ def command(device: torch.device) -> None:
                     f"{our_peak:.0f}",
                     f"{their_peak:.0f}",
                 )
-    print(
-        f"\n`--help` takes {duration(python('-c', MEASURE, sys.executable, '-m', 'torch_logcost', '--help')[0])}."
-    )
+    print(f"\n`--help` takes {duration(python('-c', MEASURE, sys.executable, '-m', 'torch_logcost', '--help')[0])}.")
 
 
 def first_call(device: torch.device) -> None:
@@ -95,9 +93,7 @@ def first_call(device: torch.device) -> None:
     header("Call", "Cold cache", "Warm cache")
     for call in ("bce_cost(X @ w, y).backward()", "logistic_cost(X, y, w).backward()", "fit(X, y)"):
         with tempfile.TemporaryDirectory() as cache:
-            times = [
-                python("-c", FIRST_CALL.format(f"lc.{call}"), NUMBA_CACHE_DIR=cache)[0] for _ in range(2)
-            ]
+            times = [python("-c", FIRST_CALL.format(f"lc.{call}"), NUMBA_CACHE_DIR=cache)[0] for _ in range(2)]
         row(f"`{call.split('(')[0]}`", *map(duration, times))
 
 

@@ -38,10 +38,7 @@ descent.legend()
 
 # No line splits XOR. A hidden layer bends the space until one does; the unit and the cost stay as they are.
 y = ((X[:, 0] - 0.15) * (X[:, 1] - 0.15) > 0).float()
-models = {
-    "one unit": LogisticUnit(2),
-    "one hidden layer": nn.Sequential(nn.Linear(2, 16), nn.Tanh(), LogisticUnit(16)),
-}
+models = {"one unit": LogisticUnit(2), "one hidden layer": nn.Sequential(nn.Linear(2, 16), nn.Tanh(), LogisticUnit(16))}
 axis = torch.linspace(-1, 1, 200)
 for (name, model), plane in zip(models.items(), maps, strict=True):
     train(model.to(device), BCECost.apply, y, 2000)

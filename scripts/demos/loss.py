@@ -24,9 +24,7 @@ ways = {
     "torch's loss": F.binary_cross_entropy_with_logits(z, y, reduction="none"),
     "bce_cost": bce_cost(z, y, reduction="none"),
 }
-for (name, losses), colour, size in zip(
-    ways.items(), ("0.65", "tab:red", "tab:green"), (22, 4, 4), strict=True
-):
+for (name, losses), colour, size in zip(ways.items(), ("0.65", "tab:red", "tab:green"), (22, 4, 4), strict=True):
     error = ((losses - truth) / truth).abs()
     print(f"{name}: largest relative error {error.max():.1e}")
     errors.scatter(z.cpu(), error.clamp(1e-9, 10).cpu(), s=size, color=colour, label=name)

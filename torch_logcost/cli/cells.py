@@ -1,6 +1,7 @@
 """What a cell can hold: a number in either convention, a missing marker, or a word."""
 
 import re
+import unicodedata
 
 _EXPONENT = r"(?:[eE][+-]?\d+)?"
 PLAIN_NUMBER = rf"[+-]?(?:\d+\.?\d*|\.\d+){_EXPONENT}"
@@ -33,6 +34,11 @@ def is_plain_number(cell: str) -> bool:
 
 def is_word(cell: str) -> bool:
     return cell.lower() not in MISSING_NUMBER and not is_number(cell)
+
+
+def loosely(text: str) -> str:
+    """The same for spellings that differ only in letter case, Unicode form, spacing or a final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def number_text(value: float) -> str:

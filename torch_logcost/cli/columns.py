@@ -21,9 +21,7 @@ class Categories(NamedTuple):
         held = [self.levels[code] for code in np.flatnonzero(np.bincount(codes, minlength=1))]
         by_value = all(map(cells.is_plain_number, held))
         levels = sorted(held, key=lambda level: (float(level) if by_value else 0, level.casefold(), level))
-        return Categories(self.levels, codes).recoded(
-            levels, {level: code for code, level in enumerate(levels)}
-        )
+        return Categories(self.levels, codes).recoded(levels, {level: code for code, level in enumerate(levels)})
 
     def recoded(self, levels: list[str], code_of: dict[str, int]) -> "Categories":
         """In terms of other levels. A level that `code_of` lacks becomes −1."""
@@ -44,11 +42,7 @@ def release_memory() -> None:
 
 
 def _is_numeric(column: Any) -> bool:
-    return (
-        pa.types.is_floating(column.type)
-        or pa.types.is_integer(column.type)
-        or pa.types.is_decimal(column.type)
-    )
+    return pa.types.is_floating(column.type) or pa.types.is_integer(column.type) or pa.types.is_decimal(column.type)
 
 
 def _words(table: Table, name: str, missing: list[str]) -> Any:
@@ -66,10 +60,6 @@ def _matches(text: Any, pattern: str) -> Any:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
 
 
-def _mostly(text: Any, pattern: str) -> bool:
-    return (pc.mean(_matches(text, pattern)).as_py() or 0) >= 0.5
-
-
 def to_numpy(column: Any, dtype: type, missing: float) -> np.ndarray:
     """Through DLPack: pyarrow's own conversion loads pandas, which takes longer than the copy."""
     if column.null_count:
@@ -80,8 +70,8 @@ def to_numpy(column: Any, dtype: type, missing: float) -> np.ndarray:
 def looks_numeric(table: Table, name: str) -> bool:
     if _is_numeric(table.columns[name]):
         return True
-    some = Table({name: table.columns[name].drop_null()[:10_000]}, 0)
-    return _mostly(_words(some, name, cells.MISSING_NUMBER), f"{cells.ANY_NUMBER}|{cells.AMOUNT}")
+    some = _words(table, name, cells.MISSING_NUMBER).drop_null()[:10_000]
+    return (pc.mean(_matches(some, f"{cells.ANY_NUMBER}|{cells.AMOUNT}")).as_py() or 0) >= 0.5
 
 
 def numbers(table: Table, name: str, advice: str = "") -> np.ndarray:
@@ -92,9 +82,7 @@ def numbers(table: Table, name: str, advice: str = "") -> np.ndarray:
     values = to_numpy(column.cast(pa.float64(), safe=False), np.float64, np.nan)
     if np.isinf(values).any():
         row = int(np.isinf(values).argmax())
-        raise ValueError(
-            f"column {name!r} holds {values[row]} in row {row + 1}, which is not a finite number"
-        )
+        raise ValueError(f"column {name!r} holds {values[row]} in row {row + 1}, which is not a finite number")
     return values
 
 
@@ -106,15 +94,9 @@ def _standard_spelling(text: Any, name: str, decimal: str | None, advice: str) -
     marks = [mark for mark, fits in fitting.items() if pc.all(fits, min_count=0).as_py()]
     if not marks:
         row = pc.index(max(fitting.values(), key=lambda fits: pc.sum(fits).as_py()), False).as_py()
-        raise ValueError(
-            f"column {name!r} should hold numbers, but row {row + 1} has {text[row].as_py()!r}{advice}"
-        )
+        raise ValueError(f"column {name!r} should hold numbers, but row {row + 1} has {text[row].as_py()!r}{advice}")
     mark = decimal if decimal in marks else marks[0]
-    if (
-        len(marks) == 2
-        and decimal is None
-        and (row := pc.index(pc.match_substring(text, ","), True).as_py()) >= 0
-    ):
+    if len(marks) == 2 and decimal is None and (row := pc.index(pc.match_substring(text, ","), True).as_py()) >= 0:
         raise ValueError(
             f"column {name!r} has {text[row].as_py()!r} in row {row + 1}, where the comma could mark decimals "
             "or thousands; save the file with decimal points and no grouping"
@@ -128,9 +110,7 @@ def categories(table: Table, name: str, by_value: bool) -> Categories:
     if by_value:
         return of_numbers(numbers(table, name))
     encoded = _words(table, name, cells.MISSING).combine_chunks().dictionary_encode()
-    return Categories(
-        encoded.dictionary.to_pylist(), to_numpy(pa.chunked_array([encoded.indices]), np.int32, -1)
-    )
+    return Categories(encoded.dictionary.to_pylist(), to_numpy(pa.chunked_array([encoded.indices]), np.int32, -1))
 
 
 def of_numbers(values: np.ndarray) -> Categories:
@@ -141,19 +121,4 @@ def of_numbers(values: np.ndarray) -> Categories:
 
 def only_numbers(table: Table, name: str) -> bool:
     column = table.columns[name]
-    return (
-        _is_numeric(column)
-        or pc.all(_matches(_words(table, name, cells.MISSING_NUMBER), cells.ANY_NUMBER)).as_py()
-    )
-
-
-def empty_rows(table: Table) -> np.ndarray:
-    """Rows of nothing but separators, as spreadsheets save them."""
-    empty = np.ones(table.rows, bool)
-    for name, column in table.columns.items():
-        if pa.types.is_string(column.type):
-            column = _words(table, name, [""])
-        if not column.null_count:
-            return np.zeros_like(empty)
-        empty &= to_numpy(column.is_null().cast(pa.uint8()), np.uint8, 0) > 0
-    return empty
+    return _is_numeric(column) or pc.all(_matches(_words(table, name, cells.MISSING_NUMBER), cells.ANY_NUMBER)).as_py()

@@ -21,16 +21,11 @@ def encode_labels(
     """Of two values the later in sorted order is positive, which suits 0/1, −1/+1, false/true and no/yes."""
     if isinstance(target, Categories):
         labels = _two_classes(name, _ignoring_case(target))
-    elif (
-        (target == target.min()) | (target == target.max())
-    ).all() and not 0 < target.min() <= target.max() < 1:
+    elif ((target == target.min()) | (target == target.max())).all() and not 0 < target.min() <= target.max() < 1:
         labels = _two_classes(name, of_numbers(target))
     elif target.min() >= 0 and target.max() <= 1:
         labels = Labels(target, "1", "0")
-    elif (
-        weight is not None
-        and ((target >= 0) & (target <= weight) & (target % 1 == 0) & (weight % 1 == 0)).all()
-    ):
+    elif weight is not None and ((target >= 0) & (target <= weight) & (target % 1 == 0) & (weight % 1 == 0)).all():
         say(f"{name!r} is read as a count of positives, out of each row's weight.")
         labels = Labels(target / np.maximum(weight, 1), "1", "0")
     else:
@@ -44,10 +39,7 @@ def encode_labels(
 
 def _same(given: str, label: str) -> bool:
     given = given.strip()
-    return label.casefold() in (
-        given.casefold(),
-        number_text(float(given)) if is_plain_number(given) else None,
-    )
+    return label.casefold() in (given.casefold(), number_text(float(given)) if is_plain_number(given) else None)
 
 
 def _ignoring_case(target: Categories) -> Categories:

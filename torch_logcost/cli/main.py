@@ -46,9 +46,7 @@ def _parser(default_solver: str) -> argparse.ArgumentParser:
         epilog=TRAIN_EXAMPLES + PREDICT_EXAMPLES + EXIT_CODES,
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    add = commands.add_parser(
-        "train", help="fit a model to a file", epilog=TRAIN_EXAMPLES + EXIT_CODES
-    ).add_argument
+    add = commands.add_parser("train", help="fit a model to a file", epilog=TRAIN_EXAMPLES + EXIT_CODES).add_argument
     add("file", nargs="?", type=Path, metavar="FILE", help=FORMATS)
     add("--target", metavar="COL", help="the label column (default: the last)")
     add("--features", metavar="A,B", help="use only these columns")
@@ -62,12 +60,7 @@ def _parser(default_solver: str) -> argparse.ArgumentParser:
     add("--lr", type=float, metavar="X", help="textbook gradient descent with this fixed rate")
     add("--max-iter", type=int, metavar="N", help="the most steps to take")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: a GPU if there is one")
-    add(
-        "--holdout",
-        type=_fraction,
-        metavar="FRACTION",
-        help="score on this share of rows, left out of the fit",
-    )
+    add("--holdout", type=_fraction, metavar="FRACTION", help="score on this share of rows, left out of the fit")
     add("--out", type=Path, metavar="MODEL", help="save the model here")
     add("--plot", type=Path, metavar="PNG", help="draw the descent, calibration and boundary")
     add("--json", action="store_true", help="print one JSON object")
@@ -87,9 +80,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
         if (path := getattr(options, name, None)) is None:
             continue
         for other in taken:
-            if path.resolve() == other.resolve() or (
-                path.exists() and other.exists() and path.samefile(other)
-            ):
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
                 raise ValueError(f"--{name} {path} would overwrite {other}, which this command also uses")
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"--{name} {path} must name a file in a folder that exists")

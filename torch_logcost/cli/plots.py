@@ -36,9 +36,7 @@ def draw(path: Path, report: Report, logits: np.ndarray, shown: np.ndarray) -> N
 
 def _calibration(axes: Any, predicted: np.ndarray, y: np.ndarray, weight: np.ndarray) -> None:
     edges = np.quantile(predicted, np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1])
-    mass, expected, observed = (
-        np.bincount(np.searchsorted(edges, predicted), weight * x) for x in (1, predicted, y)
-    )
+    mass, expected, observed = (np.bincount(np.searchsorted(edges, predicted), weight * x) for x in (1, predicted, y))
     axes.plot([0, 1], [0, 1], ":", color="gray")
     axes.plot(expected[mass > 0] / mass[mass > 0], observed[mass > 0] / mass[mass > 0], marker="o")
     axes.set(xlabel="predicted probability", ylabel="observed share of positives")
@@ -50,7 +48,8 @@ def _boundary(axes: Any, report: Report) -> None:
     X, y = data.X[::step] @ np.eye(2), data.y[::step]
     for label, chosen in ((schema.negative_class, y <= 0.5), (schema.positive_class, y > 0.5)):
         axes.scatter(*X[chosen].T, s=14, label=printable(f"{schema.target} = {label}".lstrip("_")))
-    grid = np.stack(np.meshgrid(np.linspace(*axes.get_xlim(), 50), np.linspace(*axes.get_ylim(), 50)), -1)
+    (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+    grid = np.stack(np.meshgrid(np.linspace(left, right), np.linspace(bottom, top)), -1)
     logits = report.result.unit(grid).detach().numpy()
     if logits.min() < 0 < logits.max():
         axes.contour(grid[..., 0], grid[..., 1], logits, levels=[0], colors="black")

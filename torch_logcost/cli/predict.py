@@ -49,6 +49,4 @@ def _csv(logits: np.ndarray, schema: Schema) -> Iterator[bytes]:
     for start in range(0, len(logits), ROWS_AT_A_TIME):
         part = logits[start : start + ROWS_AT_A_TIME]
         pairs = zip(probabilities(part).tolist(), (part > 0).tolist(), strict=True)
-        yield "".join(
-            [f"{p:.12g},{classes[positive]}\n" if p == p else ",\n" for p, positive in pairs]
-        ).encode()
+        yield "".join([f"{p:.12g},{classes[positive]}\n" if p == p else ",\n" for p, positive in pairs]).encode()

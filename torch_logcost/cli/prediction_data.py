@@ -6,7 +6,7 @@ import numpy as np
 
 from ..model_file import Column, Schema
 from . import columns
-from .cells import is_plain_number
+from .cells import is_plain_number, loosely
 from .columns import Categories, Values, is_missing
 from .design import design_matrix
 from .tables import Table
@@ -19,7 +19,7 @@ def prediction_data(table: Table, schema: Schema) -> tuple[Any, np.ndarray, list
         return _sparse_features(table.sparse, schema), np.zeros(table.rows, bool), []
     if schema.positions is not None and not table.has_header:
         _name_by_position(table, schema.positions, schema.target)
-    rows = len(np.trim_zeros(~columns.empty_rows(table), "b"))
+    rows = len(np.trim_zeros(~table.empty_rows, "b"))  # an empty row between others keeps its place
     unusable, causes = np.zeros(rows, bool), []
 
     def read(column: Column) -> Values:
@@ -46,21 +46,16 @@ def prediction_data(table: Table, schema: Schema) -> tuple[Any, np.ndarray, list
 
 
 def _codes_for(found: list[str], levels: list[str]) -> dict[str, int]:
-    """Letter case does not matter, unless the model has levels that differ only in it."""
-    exact, folded = (
-        {spell(level): code for code, level in enumerate(levels)} for spell in (str, str.casefold)
-    )
+    """Loose spellings match, unless the model itself tells such spellings apart."""
+    exact, folded = ({spell(level): code for code, level in enumerate(levels)} for spell in (str, loosely))
     if len(folded) < len(exact):
         return exact
-    return {level: folded[level.casefold()] for level in found if level.casefold() in folded}
+    return {level: folded[loosely(level)] for level in found if loosely(level) in folded}
 
 
 def _name_by_position(table: Table, positions: list[str], target: str) -> None:
     without_target = [name for name in positions if name != target]
-    if (
-        len(table.columns) == len(without_target)
-        and list(table.columns)[-1] == f"column{len(without_target)}"
-    ):
+    if len(table.columns) == len(without_target) and list(table.columns)[-1] == f"column{len(without_target)}":
         table.columns = dict(zip(without_target, table.columns.values(), strict=True))
     elif list(table.columns) != positions:
         raise ValueError(

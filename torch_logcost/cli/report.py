@@ -64,9 +64,7 @@ def as_json(report: Report) -> str:
 def as_text(report: Report) -> str:
     data, result, fitted, held_out = report
     (terms, note), schema = _terms(report), data.schema
-    lines = [
-        f"Target {schema.target}: the positive class is {schema.positive_class}, against {schema.negative_class}."
-    ]
+    lines = [f"Target {schema.target}: the positive class is {schema.positive_class}, against {schema.negative_class}."]
     if baselines := [f"{name}={levels[0]}" for name, levels in schema.columns if levels]:
         lines.append(f"Baselines: {', '.join(baselines)}.")
     if len(terms) > MAX_TABLE_ROWS:
@@ -76,12 +74,7 @@ def as_text(report: Report) -> str:
             [name, f"{value:.6g}", f"{error:.6g}" if math.isfinite(error) else "-", f"{np.exp(value):.6g}"]
             for name, value, error in terms[:MAX_TABLE_ROWS]
         ]
-    lines += [
-        "",
-        *_aligned([["", "coefficient", "std error", "odds ratio"], *cells]),
-        *[note] * bool(note),
-        "",
-    ]
+    lines += ["", *_aligned([["", "coefficient", "std error", "odds ratio"], *cells]), *[note] * bool(note), ""]
     cells = [
         [name, f"{scores.rows:,}", f"{scores.cost:.9f}", f"{scores.accuracy:.4f}", f"{scores.auc:.4f}"]
         for name, scores in (("fitted", fitted), ("held out", held_out))

@@ -20,9 +20,7 @@ def score(logits: np.ndarray, y: np.ndarray, weight: np.ndarray | None) -> Score
     positive = shares * y
     negative = shares - positive
     cost = bce_cost(*map(torch.from_numpy, (logits, y, shares)), reduction="sum").item()
-    return Scores(
-        len(y), cost, float(np.where(logits > 0, positive, negative).sum()), _auc(logits, positive, negative)
-    )
+    return Scores(len(y), cost, float(np.where(logits > 0, positive, negative).sum()), _auc(logits, positive, negative))
 
 
 def _auc(logits: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> float:

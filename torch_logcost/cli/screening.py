@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from .cells import DATE
+from .cells import DATE, loosely
 from .columns import Categories
 
 MAX_LEVELS = 10_000
@@ -35,10 +35,11 @@ def objection(name: str, values: np.ndarray | Categories, is_first: bool, is_cho
     return None
 
 
-def refuse_mixed_case(name: str, levels: list[str]) -> None:
+def refuse_two_spellings(name: str, levels: list[str]) -> None:
     spelling: dict[str, str] = {}
     for level in levels:
-        if (other := spelling.setdefault(level.casefold(), level)) != level:
+        if (other := spelling.setdefault(loosely(level), level)) != level:
             raise ValueError(
-                f"column {name!r} has both {other!r} and {level!r}; spell them alike, or keep them apart with --categorical"
+                f"column {name!r} has both {other!r} and {level!r}; "
+                "spell them alike, or keep them apart with --categorical"
             )

@@ -65,9 +65,7 @@ def sniff(text: str) -> Layout:
     if len(first.cells) == width and _is_header(first.cells, columns, numeric):
         return Layout(separator, first.next_line, first.cells, numeric, decimal)
     if titles and (named := sum(map(bool, titles[-1].cells))) > max(1, width // 2):
-        raise ValueError(
-            f"line {titles[-1].next_line} names {named} columns, but the rows below it have {width}"
-        )
+        raise ValueError(f"line {titles[-1].next_line} names {named} columns, but the rows below it have {width}")
     return Layout(separator, first.first_line, None, numeric, decimal)
 
 
@@ -83,9 +81,7 @@ def _is_title(cells: list[str], width: int) -> bool:
 def _is_header(cells: list[str], columns: list[tuple[str, ...]], numeric: list[bool]) -> bool:
     above_numbers = [cell for cell, is_numeric in zip(cells, numeric, strict=True) if is_numeric]
     repeated = sum(
-        cell in below
-        for cell, below, is_numeric in zip(cells, columns, numeric, strict=True)
-        if not is_numeric
+        cell in below for cell, below, is_numeric in zip(cells, columns, numeric, strict=True) if not is_numeric
     )
     if not above_numbers:
         return repeated + sum(map(is_number, cells)) < len(cells) / 2
@@ -98,16 +94,12 @@ def _is_header(cells: list[str], columns: list[tuple[str, ...]], numeric: list[b
     if words:
         return is_rising or words >= len(numbers)
     from_zero = len(counts) > 2 and counts == list(range(len(counts)))
-    are_years = (
-        len(counts) > 1 and is_rising and counts[0] >= 1900 and counts[-1] <= 2100 and not all(numeric)
-    )
+    are_years = len(counts) > 1 and is_rising and counts[0] >= 1900 and counts[-1] <= 2100 and not all(numeric)
     return (from_zero or are_years) and not repeated
 
 
 def _decimal_mark(cells: set[str]) -> str | None:
     """The mark under which alone some of the cells are numbers."""
-    readable = {
-        mark: {cell for cell in cells if re.fullmatch(pattern, cell)} for mark, pattern in NUMBER.items()
-    }
+    readable = {mark: {cell for cell in cells if re.fullmatch(pattern, cell)} for mark, pattern in NUMBER.items()}
     points, commas = len(readable["."] - readable[","]), len(readable[","] - readable["."])
     return None if points == commas else "." if points > commas else ","

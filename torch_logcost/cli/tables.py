@@ -1,19 +1,22 @@
 """Reads CSV, TSV, Parquet, .npz and svmlight files into one kind of table."""
 
+import contextlib
 import csv
 import difflib
+import functools
 import gzip
 import re
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from .sniff import Layout, sniff
@@ -29,10 +32,14 @@ SVMLIGHT_LINE = re.compile(r"^\s*[+-]?[\d.]+([ \t]+(qid|\d+):[-+.\deE]+)+\s*(#.*
 @dataclass
 class Table:
     columns: dict[str, Any]  # pyarrow chunked arrays
-    rows: int
+    empty_rows: np.ndarray  # nothing but separators, as spreadsheets save them
     has_header: bool = True
     decimal: str | None = "."
     sparse: Any = None  # an svmlight file's features, by their own indices
+
+    @property
+    def rows(self) -> int:
+        return len(self.empty_rows)
 
     def find(self, name: str) -> str:
         """The column of that name, in any letter case if that is not ambiguous."""
@@ -67,9 +74,7 @@ def read_table(path: Path, as_text: Collection[str] = ()) -> Table:
                 raise ValueError("it is a spreadsheet; save it as CSV")
         head = _head(path)
         return (
-            _read_svmlight(path)
-            if SVMLIGHT_LINE.search(head[: 2**16])
-            else _read_delimited(path, sniff(head), as_text)
+            _read_svmlight(path) if SVMLIGHT_LINE.search(head[: 2**16]) else _read_delimited(path, sniff(head), as_text)
         )
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
@@ -90,8 +95,8 @@ def _is_gzip(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
-    return (gzip.open if _is_gzip(path) else open)(path, mode, **options)  # type: ignore[operator]
+def _open(path: Path, mode: str, **options: Any) -> Any:
+    return (gzip.open if _is_gzip(path) else open)(path, mode, **options)
 
 
 def _head(path: Path) -> str:
@@ -119,7 +124,7 @@ def _table(names: list[str], columns: list[Any], **details: Any) -> Table:
     ]
     if repeated := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
         raise ValueError(f"more than one column is named {listing(repeated)}")
-    return Table(dict(named), len(columns[0]) if columns else 0, **details)
+    return Table(dict(named), np.zeros(len(columns[0]) if columns else 0, bool), **details)
 
 
 def _read_delimited(path: Path, layout: Layout, as_text: Collection[str]) -> Table:
@@ -130,11 +135,24 @@ def _read_delimited(path: Path, layout: Layout, as_text: Collection[str]) -> Tab
         numeric and name.casefold() not in spelled and not (spelled and layout.header is None)
         for name, numeric in zip(names, layout.numeric, strict=True)
     ]
-    try:
+    columns = None
+    with contextlib.suppress(pa.ArrowInvalid):
         columns = _parse(path, layout, guessed, None)
-    except pa.ArrowInvalid:  # some cell or row is unusual: read it all as text, and let `columns` judge
+    # Where a cell or a row is unusual, read it all as text, and let `columns` judge.
+    if is_unusual := columns is None or (all(column.null_count for column in columns) and _blank_rows(columns).any()):
         columns = _parse_carefully(path, layout)
-    return _table(names, columns, has_header=layout.header is not None, decimal=layout.decimal)
+    assert columns is not None
+    table = _table(names, columns, has_header=layout.header is not None, decimal=layout.decimal)
+    return replace(table, empty_rows=_blank_rows(columns)) if is_unusual else table
+
+
+def _blank_rows(columns: list[Any]) -> np.ndarray:
+    def is_blank(column: Any) -> Any:
+        return (
+            pc.or_kleene(column.is_null(), pc.utf8_is_space(column)) if column.type == pa.string() else column.is_null()
+        )
+
+    return functools.reduce(pc.and_, map(is_blank, columns)).to_numpy()
 
 
 def _parse(path: Path, layout: Layout, numeric: list[bool], on_odd_row: Any) -> list[Any]:
@@ -149,10 +167,8 @@ def _parse(path: Path, layout: Layout, numeric: list[bool], on_odd_row: Any) -> 
         invalid_row_handler=on_odd_row,
     )
     converting = pyarrow.csv.ConvertOptions(
-        column_types={
-            key: pa.float64() if number else pa.string() for key, number in zip(keys, numeric, strict=True)
-        },
-        null_values=["", "NA", "N/A", "NULL", "null"],  # the rest take the careful way
+        column_types={key: pa.float64() if number else pa.string() for key, number in zip(keys, numeric, strict=True)},
+        null_values=["", "NA", "N/A", "NULL", "null"] if on_odd_row is None else [""],
         strings_can_be_null=True,
         decimal_point=layout.decimal or ".",
     )

@@ -52,9 +52,7 @@ def train(options: Namespace) -> int:
     state = {name: values.numpy() for name, values in result.unit.state_dict().items()}
     logits = logits_of(data.X, state)
     fitted, held_out = (
-        score(logits[rows], data.y[rows], None if data.weight is None else data.weight[rows])
-        if rows.any()
-        else None
+        score(logits[rows], data.y[rows], None if data.weight is None else data.weight[rows]) if rows.any() else None
         for rows in (~held, held)
     )
     assert fitted is not None

@@ -11,7 +11,7 @@ from . import columns
 from .columns import Categories, Values, is_missing
 from .design import design_matrix
 from .labels import encode_labels
-from .screening import objection, refuse_mixed_case
+from .screening import objection, refuse_two_spellings
 from .tables import Table
 
 
@@ -26,33 +26,25 @@ class Training(NamedTuple):
 
 def training_data(table: Table, options: Namespace) -> Training:
     """Empties `table` as it goes, so that the data is held about once."""
-    if table.sparse is not None and (
-        options.features or options.drop or options.categorical or options.weight
-    ):
+    if table.sparse is not None and (options.features or options.drop or options.categorical or options.weight):
         raise ValueError("--features, --drop, --categorical and --weight do not apply to an svmlight file")
     if table.sparse is None and len(table.columns) < 2:
         raise ValueError("the file needs a target and a feature, separated by commas, semicolons or tabs")
-    positions, filled = None if table.has_header else list(table.columns), ~columns.empty_rows(table)
+    positions, filled = None if table.has_header else list(table.columns), ~table.empty_rows
     target, weight_name, features, categorical = _roles(table, options)
     read = {
-        target: _read(
-            table, target, not columns.looks_numeric(table, target), "; mend it, or choose another --target"
-        )
+        target: _read(table, target, not columns.looks_numeric(table, target), "; mend it, or choose another --target")
     }
     if weight_name:
         read[weight_name] = _read_weights(table, weight_name)
     read |= _read_features(table, features, categorical, bool(options.features))
 
-    missing = {
-        name: count for name, values in read.items() if (count := int((is_missing(values) & filled).sum()))
-    }
+    missing = {name: count for name, values in read.items() if (count := int((is_missing(values) & filled).sum()))}
     kept = filled & ~np.any([is_missing(read[name]) for name in missing], axis=0)
     if not kept.any():
         worst = max(missing, key=missing.__getitem__, default=None)
         raise ValueError(
-            f"every row lacks a value, most often in {worst!r}; see --drop"
-            if worst
-            else "the file has no rows"
+            f"every row lacks a value, most often in {worst!r}; see --drop" if worst else "the file has no rows"
         )
     rows: Any = slice(None) if kept.all() else kept
     for name, values in read.items():
@@ -64,10 +56,7 @@ def training_data(table: Table, options: Namespace) -> Training:
         X = design_matrix(described, (read.pop(name) for name in features), len(y))
     else:
         first = int(table.sparse[:, 0].nnz == 0)  # most files count from 1
-        described, X = (
-            [Column(str(j)) for j in range(first, table.sparse.shape[1])],
-            table.sparse[rows, first:],
-        )
+        described, X = ([Column(str(j)) for j in range(first, table.sparse.shape[1])], table.sparse[rows, first:])
     schema = Schema(described, target, classes[0], classes[1], positions)
     if len(set(schema.feature_names)) < X.shape[1]:
         raise ValueError("a column is named like another column's level (name=level); rename it")
@@ -90,9 +79,7 @@ def _roles(table: Table, options: Namespace) -> tuple[str, str | None, list[str]
         )
     if weight in chosen:
         raise ValueError(f"{weight!r} cannot be both the weight and a feature")
-    features = [
-        name for name in dict.fromkeys(chosen or table.columns) if name not in unused and name != target
-    ]
+    features = [name for name in dict.fromkeys(chosen or table.columns) if name not in unused and name != target]
     if not features and table.sparse is None:
         raise ValueError("no feature column is left")
     return target, weight, features, categorical
@@ -112,27 +99,21 @@ def _read_weights(table: Table, name: str) -> np.ndarray:
     weight = columns.numbers(table, name)
     if (weight < 0).any():
         row = int((weight < 0).argmax())
-        raise ValueError(
-            f"the weight {name!r} is {weight[row]:g} in row {row + 1}; weights cannot be negative"
-        )
+        raise ValueError(f"the weight {name!r} is {weight[row]:g} in row {row + 1}; weights cannot be negative")
     return weight
 
 
-def _read_features(
-    table: Table, features: list[str], categorical: set[str], chosen: bool
-) -> dict[str, Values]:
+def _read_features(table: Table, features: list[str], categorical: set[str], chosen: bool) -> dict[str, Values]:
     read, objections, problems = {}, {}, []
     for name in features:
         try:
             as_category = name in categorical or not columns.looks_numeric(table, name)
-            values = read[name] = _read(
-                table, name, as_category, "; mend the cell, or use --categorical or --drop"
-            )
+            values = read[name] = _read(table, name, as_category, "; mend the cell, or use --categorical or --drop")
             is_chosen = name in categorical or (chosen and not as_category)
             if found := objection(name, values, name == features[0] and len(features) > 1, is_chosen):
                 objections[name] = f"{name!r} {found}"
             elif isinstance(values, Categories) and name not in categorical:
-                refuse_mixed_case(name, values.levels)
+                refuse_two_spellings(name, values.levels)
         except ValueError as error:
             problems.append(str(error))
     if objections:

@@ -67,9 +67,7 @@ class Backend(Protocol):
         w's dtype. Fills `slopes` with each row's dL/dz.
         """
 
-    def product(
-        self, X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, transposed: bool
-    ) -> Tensor:
+    def product(self, X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, transposed: bool) -> Tensor:
         """X − shift, with each entry squared and then transposed as asked, times the vector."""
 
     def add_gram(self, A: Tensor, out: Tensor) -> None:

@@ -25,9 +25,7 @@ class Strided(NamedTuple):
     outer_step: int
 
 
-def walk(
-    batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None
-) -> tuple[Any, ...]:
+def walk(batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None) -> tuple[Any, ...]:
     """The batch's five tensors and the scale in the outputs' memory order: each flat, `Strided` or absent."""
     logits, target, weight, pos_weight, mask, _ = batch
     operands = logits, target, weight, pos_weight, mask, scale
@@ -41,9 +39,7 @@ def walk(
     output = slopes if slopes is not None else losses if losses is not None else logits
     if output is logits and not logits.is_contiguous():
         output = torch.empty_like(logits, device="meta")
-    return tuple(
-        [each if each is None or type(each) is float else _follow(each, output) for each in operands]
-    )
+    return tuple([each if each is None or type(each) is float else _follow(each, output) for each in operands])
 
 
 def _follow(operand: Any, output: Tensor) -> Any:

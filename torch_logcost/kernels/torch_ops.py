@@ -84,9 +84,7 @@ def linear(
     total = gradient.new_zeros(())
     for rows, chunk in _chunks(X, shift, w.dtype):
         logits = _times(chunk, w) + b
-        total += elementwise(
-            Batch(logits, y[rows], None if weight is None else weight[rows]), 1.0, None, logits
-        )
+        total += elementwise(Batch(logits, y[rows], None if weight is None else weight[rows]), 1.0, None, logits)
         if slopes is not None:
             slopes[rows] = logits
         if differentiate:

@@ -40,21 +40,16 @@ def take_census(examples: Examples, team: Team) -> Census:
     examples.signed_labels = signed
     mass, lightest, positive, negative = zip(*tallies, strict=True)
     if not 0 < sum(mass) < math.inf:
-        raise ValueError(
-            f"sample_weight must have a positive, finite sum, but all weights add up to {sum(mass):g}"
-        )
+        raise ValueError(f"sample_weight must have a positive, finite sum, but all weights add up to {sum(mass):g}")
     if sum(positive) == 0 or sum(negative) == 0:
         label = 1 if sum(positive) else -1 if signed else 0
         raise ValueError(f"y has only one class, {label}, in the rows that have weight; a fit needs both")
-    return Census(
-        sum(rows), sum(entries), sum(mass), min(lightest), sum(positive) / (sum(positive) + sum(negative))
-    )
+    return Census(sum(rows), sum(entries), sum(mass), min(lightest), sum(positive) / (sum(positive) + sum(negative)))
 
 
 def _lowest_label(examples: Examples) -> float:
     return min(
-        (float(examples.labels(start, start + ROWS)[0].min()) for start in range(0, examples.rows, ROWS)),
-        default=0,
+        (float(examples.labels(start, start + ROWS)[0].min()) for start in range(0, examples.rows, ROWS)), default=0
     )
 
 
@@ -68,13 +63,7 @@ def _tally(examples: Examples, signed: bool) -> list[_Tally]:
             tallies.append(_Tally(len(y), 1, positive, len(y) - positive))
             continue
         weight = weight.double()
-        refuse(
-            "sample_weight",
-            weight,
-            ~((weight >= 0) & (weight < math.inf)),
-            "be finite and not negative",
-            start,
-        )
+        refuse("sample_weight", weight, ~((weight >= 0) & (weight < math.inf)), "be finite and not negative", start)
         lightest = weight.where(weight > 0, math.inf).min()
         tallies.append(_Tally(*map(float, (weight.sum(), lightest, weight @ y, weight @ (1 - y)))))
     return tallies

@@ -45,9 +45,7 @@ class Conditioner:
 
     def fresh_rate(self) -> float:
         """The factor by which a new metric would cut the gap in each step, given its sampling error."""
-        return (
-            len(self.free) / self._sample_size if 2 * self._sample_size < self.objective.census.rows else 0.0
-        )
+        return len(self.free) / self._sample_size if 2 * self._sample_size < self.objective.census.rows else 0.0
 
     def begin(self, theta: np.ndarray, l2: float) -> None:
         """Sets up for one penalty, from the Hessian of the one before where there is one."""

@@ -45,7 +45,7 @@ class Examples:
         require_device(device)
         self.device = device
         self._X = _matrix(X)
-        self.rows, self.columns = self._X.shape
+        self.rows, self.columns = int(self._X.shape[0]), int(self._X.shape[1])
         self._y = _vector("y", y, self.rows)
         self._weight = None if sample_weight is None else _vector("sample_weight", sample_weight, self.rows)
         self.signed_labels = False
@@ -62,27 +62,21 @@ class Examples:
             self._X, self._y = self._X.to(device), self._y.to(device)
             self._weight = None if self._weight is None else self._weight.to(device)
         in_place = isinstance(self._X, Tensor) and self._X.device.type == device.type
-        self._block_rows = (
-            VIEW_ROWS if in_place else max(1, COPY_BYTES[device.type] * self.rows // max(size, 1))
-        )
+        self._block_rows = VIEW_ROWS if in_place else max(1, COPY_BYTES[device.type] * self.rows // max(size, 1))
 
     def blocks(self, max_rows: int = VIEW_ROWS) -> Iterator[Block]:
         step = min(max_rows, self._block_rows)
         for start in range(0, self.rows, step):
             stop = start + step
-            X = (
-                row_range(self._X, start, stop)
-                if isinstance(self._X, Tensor)
-                else as_tensor("X", self._X[start:stop])
-            )
+            X = row_range(self._X, start, stop) if isinstance(self._X, Tensor) else as_tensor("X", self._X[start:stop])
             yield Block(start, X.to(self.device), *self.labels(start, stop))
 
     def labels(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
         """These rows' targets and weights."""
         y = self._y[start:stop].to(self.device)
-        return y > 0 if self.signed_labels else y, None if self._weight is None else self._weight[
-            start:stop
-        ].to(self.device)
+        return y > 0 if self.signed_labels else y, None if self._weight is None else self._weight[start:stop].to(
+            self.device
+        )
 
     def take(self, rows: Tensor) -> Tensor:
         """The chosen rows of X, dense."""

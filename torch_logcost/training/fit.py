@@ -69,9 +69,7 @@ def fit_path(
     group: Any = None,
 ) -> list[FitResult]:
     """`fit` for each penalty, in the order of `l2s`. The fits share checks, Hessians and starting points."""
-    return _fit_each(
-        X, y, list(l2s), sample_weight, bias, solver, None, max_iter, tol, device, progress, group
-    )
+    return _fit_each(X, y, list(l2s), sample_weight, bias, solver, None, max_iter, tol, device, progress, group)
 
 
 def _fit_each(
@@ -104,9 +102,7 @@ def _fit_each(
         if result.status != Status.CONVERGED:
             penalty = f" for l2 = {result.l2:g}" * (len(results) > 1)
             warnings.warn(
-                f"The fit{penalty} ended as {result.status!r}. {result.message}",
-                ConvergenceWarning,
-                stacklevel=3,
+                f"The fit{penalty} ended as {result.status!r}. {result.message}", ConvergenceWarning, stacklevel=3
             )
     return [results[l2] for l2 in agreed["l2"]]
 
@@ -132,9 +128,7 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _settings(
-    solver: str, lr: float | None, max_iter: int | None, tol: float | None, dtype: torch.dtype
-) -> Settings:
+def _settings(solver: str, lr: float | None, max_iter: int | None, tol: float | None, dtype: torch.dtype) -> Settings:
     if solver not in MAX_ITER:
         raise ValueError(f"solver must be 'auto' or 'gd', but is {solver!r}")
     if lr is not None:

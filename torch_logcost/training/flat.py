@@ -51,11 +51,7 @@ def _largest_effect(hessian: Hessian, basis: np.ndarray) -> float:
     direction = (basis * mix).sum(1) / np.linalg.norm(mix)
 
     def squared_effects(block: Block) -> torch.Tensor:
-        return (
-            objective.logits(block.X, direction).square_()
-            * objective.weights(block)
-            * hessian.factors(block.X)
-        )
+        return objective.logits(block.X, direction).square_() * objective.weights(block) * hessian.factors(block.X)
 
     return math.sqrt(objective.add_up(squared_effects))
 

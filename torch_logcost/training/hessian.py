@@ -45,11 +45,7 @@ class Hessian:
         A = X.new_empty((len(X), objective.columns + 1), dtype=wide)
         torch.sub(X.to(wide), objective.on_device(objective.shift).to(wide), out=A[:, :-1])
         A[:, -1] = 1
-        A = (
-            A.mul_(objective.on_device(1 / self._units).to(wide))
-            .to(dtype)
-            .mul_(weights.sqrt().to(dtype)[:, None])
-        )
+        A = A.mul_(objective.on_device(1 / self._units).to(wide)).to(dtype).mul_(weights.sqrt().to(dtype)[:, None])
         return A if len(self.free) == A.shape[1] else A[:, objective.on_device(self.free)]
 
     def terms(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -40,9 +40,7 @@ class FullMetric:
 
     def noise(self, theta: np.ndarray) -> float:
         """The decrement that rounding alone causes, in the logits and in the gradient."""
-        return (
-            4 * EPSILON * (dot(np.abs(theta[self._free]), self.factor.scale) + 1 / self.factor.thinnest)
-        ) ** 2
+        return (4 * EPSILON * (dot(np.abs(theta[self._free]), self.factor.scale) + 1 / self.factor.thinnest)) ** 2
 
     def holds(self, theta: np.ndarray, newton_step: np.ndarray) -> bool:
         """Whether a small decrement in this metric means that a finite minimum is near.
@@ -55,9 +53,7 @@ class FullMetric:
             return False
         objective, hessian, faded_rows = self._objective, self.hessian, []
         for X, weights, counted in hessian.terms():
-            least_share = (
-                FADED if self._l2 else objective.logits(X, 10 * newton_step).abs_().clamp_(min=FADED)
-            )
+            least_share = FADED if self._l2 else objective.logits(X, 10 * newton_step).abs_().clamp_(min=FADED)
             faded = objective.curvatures(X, theta) < counted * least_share
             if faded.any():
                 faded_rows.append(hessian.rows(X[faded], (weights * counted)[faded]).cpu())

@@ -65,9 +65,7 @@ class Objective:
         w, sums = theta[:-1], np.zeros(self.columns + 2)
         coefficients = self.on_device(w)
         for _, X, y, weight in self.examples.blocks():
-            total, gradient = backend_for(X).linear(
-                X, y, weight, coefficients, theta[-1], self._shift, None, True
-            )
+            total, gradient = backend_for(X).linear(X, y, weight, coefficients, theta[-1], self._shift, None, True)
             assert gradient is not None
             sums[:-1] += gradient.cpu().numpy()
             sums[-1] += float(total)
@@ -99,12 +97,7 @@ class Objective:
         """Each column's weighted sum of x − shift, or of its square."""
         sums = np.zeros(self.columns)
         for block in self.examples.blocks(SCRATCH_ROWS):
-            sums += (
-                backend_for(block.X)
-                .product(block.X, self._shift, row_weights(block), squared, True)
-                .cpu()
-                .numpy()
-            )
+            sums += backend_for(block.X).product(block.X, self._shift, row_weights(block), squared, True).cpu().numpy()
         return self.team.add(sums)
 
     def _typical_row(self) -> np.ndarray:

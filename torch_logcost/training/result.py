@@ -45,9 +45,7 @@ class FitResult:
         """Why the fit stopped, what to try, and which columns need attention."""
         sentences = [self._reason.format(columns=self._name(self.separating_columns))]
         if self.dependent_columns:
-            sentences.append(
-                f"Linearly dependent, so sharing their effect: {self._name(self.dependent_columns)}."
-            )
+            sentences.append(f"Linearly dependent, so sharing their effect: {self._name(self.dependent_columns)}.")
         if self.constant_columns:
             sentences.append(f"Constant, so of no effect: {self._name(self.constant_columns)}.")
         return " ".join(sentences)
@@ -74,7 +72,9 @@ class FitResult:
         weights = ", ".join(f"{value:.6g}" for value in self._estimates[:-1][:NAMES_SHOWN])
         weights += ", ..." * (self.unit.in_features > NAMES_SHOWN)
         bias = "" if self.unit.bias is None else f", b = {self._estimates[-1]:.6g}"
-        return f"{self.status} after {self.iterations} steps, J = {self.cost:.9g}\nw = [{weights}]{bias}\n{self.message}"
+        return (
+            f"{self.status} after {self.iterations} steps, J = {self.cost:.9g}\nw = [{weights}]{bias}\n{self.message}"
+        )
 
 
 def conclude(run: Run, column_names: Sequence[str] | None) -> FitResult:
@@ -113,17 +113,10 @@ def _unit(objective: Objective, estimates: np.ndarray) -> LogisticUnit:
     """A unit beside X. It is float32 for float32 or half X, unless that would spoil the logits."""
     examples, sizes = objective.examples, np.abs(objective.shift) + np.sqrt(objective.mean_square)
     rounding = 2.0**-24 * np.sqrt(np.square(estimates[:-1] * sizes).sum())
-    single = (is_narrow(examples.dtype) and rounding < FLOAT32_LOGIT_ERROR) or examples.home.type not in (
-        "cpu",
-        "cuda",
-    )
+    single = (is_narrow(examples.dtype) and rounding < FLOAT32_LOGIT_ERROR) or examples.home.type not in ("cpu", "cuda")
     with torch.inference_mode(False):
-        values = torch.tensor(
-            estimates, dtype=torch.float32 if single else torch.float64, device=examples.home
-        )
-        return LogisticUnit.from_parameters(
-            values[:-1].clone(), values[-1].clone() if objective.bias else None
-        )
+        values = torch.tensor(estimates, dtype=torch.float32 if single else torch.float64, device=examples.home)
+        return LogisticUnit.from_parameters(values[:-1].clone(), values[-1].clone() if objective.bias else None)
 
 
 def _reason(run: Run) -> str:
@@ -144,13 +137,7 @@ def _reason(run: Run) -> str:
                 "This is the lowest point seen. Lower lr, or leave it out."
             )
         case Status.MAX_ITER:
-            advice = (
-                "leave lr out"
-                if settings.lr
-                else "use solver auto"
-                if settings.solver == "gd"
-                else "raise l2"
-            )
+            advice = "leave lr out" if settings.lr else "use solver auto" if settings.solver == "gd" else "raise l2"
             return f"J was still falling after max_iter = {settings.max_iter} steps. Raise max_iter, or {advice}."
         case Status.STALLED:
             return (

@@ -39,13 +39,10 @@ class Sample:
         if not self.is_whole:
             share, choose = size / objective.census.rows, self._choose_evenly if evenly else self._choose
             parts = [
-                choose(block, theta, int(share * len(block.y)) + 1)
-                for block in objective.examples.blocks(SCRATCH_ROWS)
+                choose(block, theta, int(share * len(block.y)) + 1) for block in objective.examples.blocks(SCRATCH_ROWS)
             ]
             if parts:
-                rows, weights = (
-                    torch.cat(pieces).split(self._chunk_rows) for pieces in zip(*parts, strict=True)
-                )
+                rows, weights = (torch.cat(pieces).split(self._chunk_rows) for pieces in zip(*parts, strict=True))
                 self._chosen = [pair for pair in zip(rows, weights, strict=True) if len(pair[0])]
 
     def _choose_evenly(self, block: Block, theta: np.ndarray, count: int) -> tuple[Tensor, Tensor]:

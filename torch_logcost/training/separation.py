@@ -19,9 +19,7 @@ def splits_all_rows(objective: Objective, theta: np.ndarray) -> bool:
     highest_negative, lowest_positive = -math.inf, math.inf
     for block in objective.examples.blocks(SCRATCH_ROWS):
         logits, counted = objective.logits(block.X, theta), objective.weights(block) > 0
-        highest_negative = max(
-            highest_negative, float(logits.where(counted & (block.y < 1), -math.inf).max())
-        )
+        highest_negative = max(highest_negative, float(logits.where(counted & (block.y < 1), -math.inf).max()))
         lowest_positive = min(lowest_positive, float(logits.where(counted & (block.y > 0), math.inf).min()))
     highs, lows = zip(*objective.team.gather(lambda: (highest_negative, lowest_positive)), strict=True)
     return max(highs) < min(lows) if objective.bias else max(highs) < 0 < min(lows)
@@ -60,23 +58,19 @@ def can_run_away(sample: Sample, theta: np.ndarray, flat: Flat) -> bool:
     basis = objective.on_device(flat.basis)
     for X, weights in sample:
         rows = X[weights > 0]
-        effects = (rows.double() - objective.on_device(objective.shift)) @ basis[:-1] + basis[-1]
-        effects = (effects * objective.logits(rows, theta).sign()[:, None]).cpu().numpy()
+        moves = (rows.double() - objective.on_device(objective.shift)) @ basis[:-1] + basis[-1]
+        effects = (moves * objective.logits(rows, theta).sign()[:, None]).cpu().numpy()
         effects[np.abs(effects) < LEAST_EFFECT] = 0
         effects = effects[effects.any(1)]
         parts.append(np.unique(effects / np.abs(effects).max(1, keepdims=True), axis=0))
     gains = np.concatenate([part for shard in objective.team.gather(lambda: parts) for part in shard])
     best = linprog(-gains.sum(0), -gains, np.zeros(len(gains)), bounds=(-1, 1)) if len(gains) else None
-    return bool(
-        objective.team.agree(np.array([float(best is None or not best.success or best.fun < -1e-5)]))[0]
-    )
+    return bool(objective.team.agree(np.array([float(best is None or not best.success or best.fun < -1e-5)]))[0])
 
 
 def drifting_columns(objective: Objective, drift: np.ndarray) -> np.ndarray:
     """The columns behind a move that changed logits but not J. It is the sign of separation where no Hessian fits."""
-    if not objective.add_up(
-        lambda block: objective.weights(block) * (objective.logits(block.X, drift).abs() > 0.5)
-    ):
+    if not objective.add_up(lambda block: objective.weights(block) * (objective.logits(block.X, drift).abs() > 0.5)):
         return np.empty(0, int)
     effects = np.abs(drift[:-1]) * np.sqrt(objective.mean_square)
     return np.flatnonzero(effects > 1e-3 * effects.max())
@@ -91,8 +85,6 @@ def one_sided_columns(objective: Objective) -> np.ndarray:
         (rows, columns), signs = entries.indices(), entries.values().double().sign()
         counted = objective.weights(block)[rows] > 0
         for side, counts in zip((1, -1), harmed, strict=True):
-            harms = counted & torch.where(
-                signs == side, block.y[rows] < 1, (signs != 0) & (block.y[rows] > 0)
-            )
+            harms = counted & torch.where(signs == side, block.y[rows] < 1, (signs != 0) & (block.y[rows] > 0))
             counts += columns[harms].bincount(minlength=objective.columns).cpu().numpy()
     return np.flatnonzero((objective.team.add(harmed) == 0).any(0) & ~objective.constant)

@@ -103,16 +103,10 @@ class Run:
             self._anchor = point.theta
 
         # Below this cost no row can be on the wrong side.
-        if (
-            self.l2 == 0
-            and point.cost * census.mass < math.log(2) * census.lightest
-            and self._splits_all_rows()
-        ):
+        if self.l2 == 0 and point.cost * census.mass < math.log(2) * census.lightest and self._splits_all_rows():
             return Status.SEPARATED
         if self.gap <= target or (may_run_away and (is_fresh or self._doubts)):
-            if isinstance(metric, FullMetric) and not metric.holds(
-                point.theta, metric.unwhiten(-self._gradient)
-            ):
+            if isinstance(metric, FullMetric) and not metric.holds(point.theta, metric.unwhiten(-self._gradient)):
                 if not is_fresh:
                     self._refresh()
                     return None
@@ -195,9 +189,7 @@ class Run:
         objective, before = self.objective, self.point
         in_bias = before.gradient[-1] * objective.bias
         in_weights = before.gradient[:-1] + objective.shift * in_bias
-        point = self._evaluate(
-            before.theta - lr * np.append(in_weights, in_bias + dot(objective.shift, in_weights))
-        )
+        point = self._evaluate(before.theta - lr * np.append(in_weights, in_bias + dot(objective.shift, in_weights)))
         if not point.cost < 1e100:
             return Status.DIVERGED
         self._move(point)

@@ -50,9 +50,7 @@ def line_search(
     for _ in range(MAX_TRIALS):
         point = evaluate(start.theta + length * direction)
         slope, rise = dot(point.gradient, direction), point.cost - start.cost
-        if rise <= 1e-4 * length * start_slope or (
-            rise <= COST_NOISE * start.cost and slope <= -0.8 * start_slope
-        ):
+        if rise <= 1e-4 * length * start_slope or (rise <= COST_NOISE * start.cost and slope <= -0.8 * start_slope):
             best = point, length
             if slope >= 0.9 * start_slope or shortened:
                 break

@@ -51,9 +51,7 @@ def _linear(
         for i in range(0, count, length(like)):
             row, left = start + i, count - i
             logits = load(block, i, MAX_BLOCK, like) + b
-            terms = example(
-                logits, load(y, row, left, like), load(weight, row, left, like), None, None, None, slack
-            )
+            terms = example(logits, load(y, row, left, like), load(weight, row, left, like), None, None, None, slack)
             values = first(slope(*terms), left)
             loss_sums += first(loss(*terms), left)
             slope_sums += values

@@ -53,17 +53,11 @@ def _less_shift(tile: Any, by_column: Any, by_row: Any, rows: int, columns: int,
 
 @inline
 def _tile(block: Any, sweep: Any, row: int, column: int, like: Any) -> Any:
-    corner, rows, columns = (
-        advance(block.data, row * block.stride + column),
-        block.rows - row,
-        block.width - column,
-    )
+    corner, rows, columns = (advance(block.data, row * block.stride + column), block.rows - row, block.width - column)
     for r in range(sweep.first_fetched, sweep.last_fetched):
         prefetch(advance(corner, block.ahead + r * block.stride))
     tile = load_tile(corner, block.stride, rows, columns, like, HEIGHT)
-    tile = _less_shift(
-        tile, advance(block.by_column, column), advance(block.by_row, row), rows, columns, like
-    )
+    tile = _less_shift(tile, advance(block.by_column, column), advance(block.by_row, row), rows, columns, like)
     return tile * tile if sweep.squared else tile
 
 
@@ -93,21 +87,13 @@ def _add_rows(block: Any, sweep: Any, vector: Any, out: Any) -> None:
 
 @inline
 def _rows(X: Any, start: int, count: int, shift: Any) -> Any:
-    return _Block(
-        advance(X.data, start * X.stride), X.stride, count, X.columns, shift, None, 2 * count * X.stride
-    )
+    return _Block(advance(X.data, start * X.stride), X.stride, count, X.columns, shift, None, 2 * count * X.stride)
 
 
 @inline
 def _columns(X: Any, start: int, count: int, shift: Any, first: int, columns: int) -> Any:
     return _Block(
-        advance(X.data, start + first * X.stride),
-        X.stride,
-        columns,
-        count,
-        None,
-        advance(shift, first),
-        count,
+        advance(X.data, start + first * X.stride), X.stride, columns, count, None, advance(shift, first), count
     )
 
 
@@ -119,9 +105,7 @@ class RowMajor(NamedTuple):
     def times(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
         _dot_rows(_rows(X, start, count, shift), sweep, vector, out)
 
-    def times_transposed(
-        X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any
-    ) -> None:
+    def times_transposed(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
         _add_rows(_rows(X, start, count, shift), sweep, vector, out)
 
 
@@ -132,16 +116,9 @@ class ColumnMajor(NamedTuple):
 
     def times(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
         for j in range(0, X.columns, HEIGHT):  # no more streams at a time than the hardware prefetches
-            _add_rows(
-                _columns(X, start, count, shift, j, min(HEIGHT, X.columns - j)),
-                sweep,
-                advance(vector, j),
-                out,
-            )
+            _add_rows(_columns(X, start, count, shift, j, min(HEIGHT, X.columns - j)), sweep, advance(vector, j), out)
 
-    def times_transposed(
-        X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any
-    ) -> None:
+    def times_transposed(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
         _dot_rows(_columns(X, start, count, shift, 0, X.columns), sweep, vector, out)
 
 
@@ -171,9 +148,7 @@ class Csr(NamedTuple):
         for row in range(count):
             out[row] += _sparse_dot(X, start + row, shift, sweep.squared, vector)
 
-    def times_transposed(
-        X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any
-    ) -> None:
+    def times_transposed(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
         for row in range(count):
             factor = vector[row]
             for k in range(X.starts[start + row], X.starts[start + row + 1]):

@@ -93,9 +93,7 @@ def _either(builder: Any, count: Any, needed: int, whole: Callable[[], Any], par
 
 def _join(builder: Any, rows: list[Any]) -> Any:
     while len(rows) > 1:
-        rows = [
-            pick(builder, a, range(2 * a.type.count), b) for a, b in zip(rows[::2], rows[1::2], strict=True)
-        ]
+        rows = [pick(builder, a, range(2 * a.type.count), b) for a, b in zip(rows[::2], rows[1::2], strict=True)]
     return rows[0]
 
 
@@ -131,9 +129,7 @@ def load_tile(pointer: Any, stride: Any, rows: Any, columns: Any, like: Any, hei
                     builder.store(read([step.type(number)]), slot)
             return _join(builder, [builder.load(slot) for slot in padded])
 
-        tile = _either(
-            builder, rows_left, count, lambda: read([step.type(r) for r in range(count)]), read_few
-        )
+        tile = _either(builder, rows_left, count, lambda: read([step.type(r) for r in range(count)]), read_few)
         return _convert(builder, tile, pointer.dtype, like.dtype)
 
     return Vector(like.dtype, like.lanes * count), emit
@@ -146,9 +142,7 @@ def load_spread(pointer: Any, rows: Any, like: Any, height: Any) -> Any:
 
     def emit(builder: Any, base: Any, rows_left: Any, *_: Any) -> Any:
         def spread(address: Callable[[int], Any]) -> Any:
-            return _join(
-                builder, [splat(builder, builder.load(address(r)), like.lanes) for r in range(count)]
-            )
+            return _join(builder, [splat(builder, builder.load(address(r)), like.lanes) for r in range(count)])
 
         def address_or_zero(r: int) -> Any:
             zero = cgutils.alloca_once_value(builder, builder.numba.get_constant_null(pointer.dtype))
@@ -170,10 +164,7 @@ def load_spread(pointer: Any, rows: Any, like: Any, height: Any) -> Any:
 def _store(builder: Any, value: Any, address: Any, count: Any) -> None:
     kind = value.type
     address = builder.bitcast(address, kind.as_pointer())
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(kind.count)), likely=True) as (
-        whole,
-        part,
-    ):
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(kind.count)), likely=True) as (whole, part):
         with whole:
             builder.store(value, address, align=1)
         with part:
@@ -187,9 +178,7 @@ def store(pointer: Any, index: Any, count: Any, vector: Any) -> Any:
 
     def emit(builder: Any, base: Any, start: Any, n: Any, value: Any) -> None:
         if pointer != types.none:
-            _store(
-                builder, _convert(builder, value, vector.dtype, pointer.dtype), builder.gep(base, [start]), n
-            )
+            _store(builder, _convert(builder, value, vector.dtype, pointer.dtype), builder.gep(base, [start]), n)
 
     return types.none, emit
 
@@ -201,9 +190,7 @@ def accumulate(pointer: Any, index: Any, count: Any, vector: Any) -> Any:
     def emit(builder: Any, base: Any, start: Any, n: Any, value: Any) -> None:
         address = builder.gep(base, [start])
         before = _load_rows(builder, [address], n, vector.lanes, pointer.dtype)
-        _store(
-            builder, builder.fadd(before, _convert(builder, value, vector.dtype, pointer.dtype)), address, n
-        )
+        _store(builder, builder.fadd(before, _convert(builder, value, vector.dtype, pointer.dtype)), address, n)
 
     return types.none, emit
 

@@ -35,9 +35,7 @@ def primitive(define: Callable[..., Any]) -> Any:
     """A numba intrinsic from `define(*types)`, which gives the result type and `emit(builder, *values)`."""
 
     def typer(typing_context: Any, *packed: Any) -> Any:
-        argument_types = (
-            packed[0] if len(packed) == 1 and isinstance(packed[0], types.StarArgTuple) else packed
-        )
+        argument_types = packed[0] if len(packed) == 1 and isinstance(packed[0], types.StarArgTuple) else packed
         result, emit = define(*argument_types)
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -97,9 +95,7 @@ _define_operator(operator.neg, lambda builder, a: builder.fneg(a))
 _define_operator(operator.and_, lambda builder, a, b: builder.and_(a, b))
 _define_operator(operator.or_, lambda builder, a, b: builder.or_(a, b))
 for _sign, _name in {"<": "lt", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}.items():
-    _define_operator(
-        getattr(operator, _name), lambda builder, a, b, sign=_sign: builder.fcmp_ordered(sign, a, b), True
-    )
+    _define_operator(getattr(operator, _name), lambda builder, a, b, sign=_sign: builder.fcmp_ordered(sign, a, b), True)
 
 
 @primitive
@@ -118,9 +114,7 @@ def low_bits_as_exponent(vector: Any) -> Any:
     bits = vector.dtype.bitwidth
     integers = ir.VectorType(ir.IntType(bits), vector.lanes)
     mantissa = ir.Constant(integers, [23 if bits == 32 else 52] * vector.lanes)
-    return vector, lambda builder, x: builder.bitcast(
-        builder.shl(builder.bitcast(x, integers), mantissa), x.type
-    )
+    return vector, lambda builder, x: builder.bitcast(builder.shl(builder.bitcast(x, integers), mantissa), x.type)
 
 
 def lanes_below(builder: Any, count: Any, lanes: int) -> Any:
@@ -132,9 +126,7 @@ def lanes_below(builder: Any, count: Any, lanes: int) -> Any:
 @primitive
 def first(vector: Any, count: Any) -> Any:
     """The vector with its lanes from `count` on set to zero."""
-    return vector, lambda builder, x, n: builder.select(
-        lanes_below(builder, n, vector.lanes), x, x.type(None)
-    )
+    return vector, lambda builder, x, n: builder.select(lanes_below(builder, n, vector.lanes), x, x.type(None))
 
 
 @primitive

@@ -36,7 +36,5 @@ def _in_own_precision(name: str) -> Any:
     return function
 
 
-_compiled = rebind(
-    formula, inline, exp=_in_own_precision("exp"), log1p=_in_own_precision("log1p"), **_PRIMITIVES
-)
+_compiled = rebind(formula, inline, exp=_in_own_precision("exp"), log1p=_in_own_precision("log1p"), **_PRIMITIVES)
 example, loss, slope = _compiled.example, _compiled.loss, _compiled.slope

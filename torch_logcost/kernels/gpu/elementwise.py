@@ -15,12 +15,7 @@ BLOCK = 2048
 
 @triton.jit
 def _load(
-    data: tl.tensor,
-    steps: tl.tensor,
-    index: tl.tensor,
-    inside: tl.tensor,
-    DTYPE: tl.constexpr,
-    SMALL: tl.constexpr,
+    data: tl.tensor, steps: tl.tensor, index: tl.tensor, inside: tl.tensor, DTYPE: tl.constexpr, SMALL: tl.constexpr
 ) -> tl.tensor:
     if steps is not None:
         inner, step, middle, middle_step, outer_step = steps
@@ -95,10 +90,9 @@ def _run(
     slopes: Tensor | None,
     partial_sums: Tensor | None,
 ) -> None:
-    logits, operands = batch.logits, []
-    factor, factors = (
-        (None, 1.0) if isinstance(scale, float) else (None, scale) if scale.dim() else (scale, 1.0)
-    )  # type: ignore[union-attr]
+    logits = batch.logits
+    operands: list[object] = []
+    factor, factors = (None, 1.0) if isinstance(scale, float) else (None, scale) if scale.dim() else (scale, 1.0)  # type: ignore[union-attr]
     for operand in walk(batch, factors, losses, slopes):
         operand = None if isinstance(operand, float) else operand
         operands += [operand.data, operand[1:]] if isinstance(operand, Strided) else [operand, None]
