@@ -82,12 +82,12 @@ def row_range(matrix: Tensor, start: int, stop: int) -> Tensor:
 
 
 def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
-    """The chosen rows, dense. Callers keep the choice small."""
+    """matrix[rows], which torch does not offer for CSR."""
     if matrix.layout == torch.strided:
         return matrix.index_select(0, rows) if matrix.stride(1) == 1 else matrix[rows]
     starts = matrix.crow_indices()[rows].long()
     counts = matrix.crow_indices()[rows + 1] - starts
-    owner = torch.repeat_interleave(counts)
-    entries = torch.arange(len(owner), device=rows.device) + (starts - counts.cumsum(0) + counts)[owner]
-    taken = matrix.values().new_zeros((len(rows), matrix.shape[1]))
-    return taken.index_put_((owner, matrix.col_indices()[entries].long()), matrix.values()[entries])
+    new_starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    entries = torch.repeat_interleave(starts - new_starts[:-1], counts)
+    entries += torch.arange(len(entries), device=rows.device)
+    return csr(new_starts, matrix.col_indices()[entries].long(), matrix.values()[entries], (len(rows), matrix.shape[1]))

@@ -73,7 +73,8 @@ def _checked(X: Any, y: Any, w: Any, b: Any, sample_weight: Any) -> tuple[Tensor
     check_features(X, w)
     if y.shape != rows + labels:
         raise ValueError(
-            f"y has shape {tuple(y.shape)}, but X {tuple(X.shape)} and w {tuple(w.shape)} call for {tuple(rows + labels)}"
+            f"y has shape {tuple(y.shape)}, "
+            f"but X {tuple(X.shape)} and w {tuple(w.shape)} call for {tuple(rows + labels)}"
         )
     dtype = working_dtype(torch.promote_types(X.dtype, w.dtype))
     if b is not None:

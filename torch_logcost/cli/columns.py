@@ -60,11 +60,11 @@ def _matches(text: Any, pattern: str) -> Any:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
 
 
-def to_numpy(column: Any, dtype: type, missing: float) -> np.ndarray:
+def to_numpy(column: Any, out: np.ndarray, missing: float) -> np.ndarray:
     """Through DLPack: pyarrow's own conversion loads pandas, which takes longer than the copy."""
     if column.null_count:
         column = column.fill_null(missing)
-    return np.concatenate([np.empty(0, dtype), *map(np.from_dlpack, column.chunks)], dtype=dtype)
+    return np.concatenate([out[:0], *map(np.from_dlpack, column.chunks)], out=out)
 
 
 def looks_numeric(table: Table, name: str) -> bool:
@@ -74,12 +74,12 @@ def looks_numeric(table: Table, name: str) -> bool:
     return (pc.mean(_matches(some, f"{cells.ANY_NUMBER}|{cells.AMOUNT}")).as_py() or 0) >= 0.5
 
 
-def numbers(table: Table, name: str, advice: str = "") -> np.ndarray:
+def numbers(table: Table, name: str, advice: str = "", out: np.ndarray | None = None) -> np.ndarray:
     """float64, NaN where missing. Any other cell that is no finite number is an error."""
     column = table.columns[name]
     if not _is_numeric(column):
         column = _standard_spelling(_words(table, name, cells.MISSING_NUMBER), name, table.decimal, advice)
-    values = to_numpy(column.cast(pa.float64(), safe=False), np.float64, np.nan)
+    values = to_numpy(column.cast(pa.float64(), safe=False), np.empty(table.rows) if out is None else out, np.nan)
     if np.isinf(values).any():
         row = int(np.isinf(values).argmax())
         raise ValueError(f"column {name!r} holds {values[row]} in row {row + 1}, which is not a finite number")
@@ -110,7 +110,10 @@ def categories(table: Table, name: str, by_value: bool) -> Categories:
     if by_value:
         return of_numbers(numbers(table, name))
     encoded = _words(table, name, cells.MISSING).combine_chunks().dictionary_encode()
-    return Categories(encoded.dictionary.to_pylist(), to_numpy(pa.chunked_array([encoded.indices]), np.int32, -1))
+    return Categories(
+        encoded.dictionary.to_pylist(),
+        to_numpy(pa.chunked_array([encoded.indices]), np.empty(table.rows, np.int32), -1),
+    )
 
 
 def of_numbers(values: np.ndarray) -> Categories:

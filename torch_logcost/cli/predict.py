@@ -28,9 +28,8 @@ def predict(options: Namespace) -> int:
         with replacing(options.out) as stream:
             stream.writelines(_csv(logits, schema))
     if empty := np.isnan(logits).sum():
-        say(
-            f"{empty:,} of {len(logits):,} rows have no prediction: {'; '.join(causes) or 'their values are not finite'}."
-        )
+        why = "; ".join(causes) or "their values are not finite"
+        say(f"{empty:,} of {len(logits):,} rows have no prediction: {why}.")
     return 0
 
 

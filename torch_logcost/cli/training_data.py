@@ -37,7 +37,9 @@ def training_data(table: Table, options: Namespace) -> Training:
     }
     if weight_name:
         read[weight_name] = _read_weights(table, weight_name)
-    read |= _read_features(table, features, categorical, bool(options.features))
+    # Numbers go straight to their place in X, which serves as it is if no row goes and no category comes.
+    X: Any = np.empty((table.rows, len(features)), order="F")
+    read |= _read_features(table, features, categorical, bool(options.features), X)
 
     missing = {name: count for name, values in read.items() if (count := int((is_missing(values) & filled).sum()))}
     kept = filled & ~np.any([is_missing(read[name]) for name in missing], axis=0)
@@ -47,13 +49,16 @@ def training_data(table: Table, options: Namespace) -> Training:
             f"every row lacks a value, most often in {worst!r}; see --drop" if worst else "the file has no rows"
         )
     rows: Any = slice(None) if kept.all() else kept
+    if not kept.all() or any(isinstance(read[name], Categories) for name in features):
+        X = None
     for name, values in read.items():
         read[name] = values.among(rows) if isinstance(values, Categories) else values[rows]
     weight: Any = read.pop(weight_name) if weight_name else None
     y, *classes = encode_labels(target, read.pop(target), weight, options.positive)
     if table.sparse is None:
         described = [Column(name, getattr(values, "levels", None)) for name, values in read.items()]
-        X = design_matrix(described, (read.pop(name) for name in features), len(y))
+        if X is None:
+            X = design_matrix(described, (read.pop(name) for name in features), len(y))
     else:
         first = int(table.sparse[:, 0].nnz == 0)  # most files count from 1
         described, X = ([Column(str(j)) for j in range(first, table.sparse.shape[1])], table.sparse[rows, first:])
@@ -85,11 +90,11 @@ def _roles(table: Table, options: Namespace) -> tuple[str, str | None, list[str]
     return target, weight, features, categorical
 
 
-def _read(table: Table, name: str, as_category: bool, advice: str) -> Values:
+def _read(table: Table, name: str, as_category: bool, advice: str, out: np.ndarray | None = None) -> Values:
     if as_category:
         values: Values = columns.categories(table, name, columns.only_numbers(table, name))
     else:
-        values = columns.numbers(table, name, advice)
+        values = columns.numbers(table, name, advice, out)
     del table.columns[name]
     columns.release_memory()
     return values
@@ -103,12 +108,16 @@ def _read_weights(table: Table, name: str) -> np.ndarray:
     return weight
 
 
-def _read_features(table: Table, features: list[str], categorical: set[str], chosen: bool) -> dict[str, Values]:
+def _read_features(
+    table: Table, features: list[str], categorical: set[str], chosen: bool, store: np.ndarray
+) -> dict[str, Values]:
     read, objections, problems = {}, {}, []
-    for name in features:
+    for name, space in zip(features, store.T, strict=True):
         try:
             as_category = name in categorical or not columns.looks_numeric(table, name)
-            values = read[name] = _read(table, name, as_category, "; mend the cell, or use --categorical or --drop")
+            values = read[name] = _read(
+                table, name, as_category, "; mend the cell, or use --categorical or --drop", space
+            )
             is_chosen = name in categorical or (chosen and not as_category)
             if found := objection(name, values, name == features[0] and len(features) > 1, is_chosen):
                 objections[name] = f"{name!r} {found}"

@@ -51,18 +51,25 @@ def rescale(
         recompute(batch, scale * upstream, None, slopes)
 
 
+def shifted(X: Tensor, shift: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if shift is None:
+        return X.to(dtype)
+    if X.layout == torch.strided:
+        return X - shift
+    X = X.to(dtype, copy=True)
+    X.values().sub_(shift[X.col_indices()])
+    return X
+
+
 def _chunks(X: Tensor, shift: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Runs of rows of X − shift in `dtype`, so that X is never copied whole."""
     if X.layout == torch.sparse_csr:
-        X = X.to(dtype, copy=shift is not None)
-        if shift is not None:
-            X.values().sub_(shift[X.col_indices()])
-        yield slice(None), X
+        yield slice(None), shifted(X, shift, dtype)
         return
     step = max(1, chunk_entries(X.device) // max(1, X.shape[1]))
     for start in range(0, len(X), step):
         rows = slice(start, start + step)
-        yield rows, X[rows].to(dtype) if shift is None else X[rows] - shift
+        yield rows, shifted(X[rows], shift, dtype)
 
 
 def chunk_entries(device: torch.device) -> int:

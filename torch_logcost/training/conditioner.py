@@ -36,12 +36,16 @@ class Conditioner:
         census, n = self.objective.census, len(self.free)
         if n > MAX_MATRIX_COLUMNS:
             return math.inf
-        one_pass = census.entries * (0.6 if self.objective.examples.is_sparse else 0.08) + census.rows + 1e5
+        if self.objective.examples.is_sparse:
+            one_pass, one_row = 0.6 * census.entries, 150 + 2 * (census.entries / census.rows) ** 2
+        else:
+            one_pass, one_row = 0.08 * census.entries, n * (0.4 + n / 350)
+        one_pass += census.rows + 1e5
         if 2 * self._sample_size >= census.rows:
             choosing, rows = 0.0, float(census.rows)
         else:
             choosing, rows = one_pass if self._evenly else 2 * one_pass + 3 * census.rows, self._sample_size
-        return (choosing + rows * n * (0.4 + n / 350) + n**3 / 150 + 2e5) / one_pass
+        return (choosing + rows * one_row + n**3 / 150 + 2e5) / one_pass
 
     def fresh_rate(self) -> float:
         """The factor by which a new metric would cut the gap in each step, given its sampling error."""

@@ -79,7 +79,7 @@ class Examples:
         )
 
     def take(self, rows: Tensor) -> Tensor:
-        """The chosen rows of X, dense."""
+        """The chosen rows of X."""
         if isinstance(self._X, Tensor):
             return take_rows(self._X, rows.to(self._X.device)).to(self.device)
         return as_tensor("X", self._X[rows.numpy()]).to(self.device)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..arrays import row_range
 from ..kernels import backend_for
 from .sample import RowFactors, Sample
 
@@ -14,6 +15,7 @@ from .sample import RowFactors, Sample
 RESOLVES = {torch.float32: 3e-3, torch.float64: 1e-5}
 DAMPING = 1e-12
 KEPT_CHUNKS = 32
+QR_ROWS = 2048
 
 
 class Factor(NamedTuple):
@@ -32,16 +34,14 @@ class Hessian:
         objective = self._objective = sample.objective
         # Powers of two bring each column near 1 without rounding, so that float32 cannot overflow.
         self._units = np.append(np.ldexp(1.0, np.frexp(np.sqrt(objective.mean_square))[1]), 1.0)
-        self.is_rough = rough
+        self.is_rough = rough and not objective.examples.is_sparse
         self._kept: list[Tensor] = []
         self._gram = self._multiply()
 
     def rows(self, X: Tensor, weights: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Those terms of the sum, as rows A of AᵀA, in `_units`."""
-        objective, wide = (
-            self._objective,
-            torch.promote_types(X.dtype, dtype) if X.is_floating_point() else torch.float64,
-        )
+        """Those terms of the sum, as dense rows A of AᵀA, in `_units`."""
+        objective, X = self._objective, X.to_dense()
+        wide = torch.promote_types(X.dtype, dtype) if X.is_floating_point() else torch.float64
         A = X.new_empty((len(X), objective.columns + 1), dtype=wide)
         torch.sub(X.to(wide), objective.on_device(objective.shift).to(wide), out=A[:, :-1])
         A[:, -1] = 1
@@ -56,17 +56,31 @@ class Hessian:
                 self._kept.append(factors)
             yield X, weights, factors
 
-    def _chunks(self, dtype: torch.dtype) -> Iterator[Tensor]:
-        for X, weights, factors in self.terms():
-            yield self.rows(X, weights * factors, dtype)
-
     def _multiply(self) -> np.ndarray:
         """The upper triangle of AᵀA."""
-        size, dtype = len(self.free), torch.float32 if self.is_rough else torch.float64
-        gram = torch.zeros(size, size, dtype=dtype, device=self._objective.examples.device)
-        for A in self._chunks(dtype):
-            backend_for(A).add_gram(A, gram)
+        examples, size, dtype = (
+            self._objective.examples,
+            len(self.free),
+            torch.float32 if self.is_rough else torch.float64,
+        )
+        if examples.is_sparse:
+            return self._objective.team.add(self._multiply_sparse())
+        gram = torch.zeros(size, size, dtype=dtype, device=examples.device)
+        for X, weights, factors in self.terms():
+            backend_for(X).add_gram(self.rows(X, weights * factors, dtype), gram)
         return self._objective.team.add(gram.cpu().numpy())
+
+    def _multiply_sparse(self) -> np.ndarray:
+        from scipy import sparse
+
+        gram = sparse.csr_array((len(self._units),) * 2)
+        for X, weights, factors in self.terms():
+            X = self._objective.shifted(X).cpu()
+            parts = X.values().numpy(), X.col_indices().numpy(), X.crow_indices().numpy()
+            A = sparse.hstack([sparse.csr_array(parts, X.shape), sparse.csr_array(np.ones((X.shape[0], 1)))], "csr")
+            gram += A.T @ A.multiply((weights * factors).cpu().numpy()[:, None])
+        units = self._units[self.free]
+        return gram[self.free][:, self.free].toarray() / units / units[:, None]
 
     def diagonal(self) -> np.ndarray:
         return self._gram.diagonal() * self._units[self.free] ** 2
@@ -79,17 +93,19 @@ class Hessian:
         scale = np.sqrt(np.where(diagonal > 0, diagonal, 1))
         inverse = torch.from_numpy((1 / scale).astype(self._gram.dtype))
         unit = (torch.from_numpy(self._gram) * inverse).mul_(inverse[:, None])
-        np.fill_diagonal(unit.numpy(), diagonal / scale**2)
+        np.fill_diagonal(unit.numpy(), 1)
         lower, failed = torch.linalg.cholesky_ex(unit.T)
         R = lower.T
         thinnest = self._agreed(0.0 if failed else self._thinnest(R))
-        if thinnest < RESOLVES[torch.float32 if self.is_rough else torch.float64]:
+        if thinnest < RESOLVES[unit.dtype] or (self.is_rough and not diagonal.all()):
             if self.is_rough:
                 self.is_rough = False
                 self._gram = self._multiply()
                 return self.factor(l2)
             R = self._triangulate(inverse, torch.from_numpy(np.sqrt(penalty) / scale + DAMPING))
             thinnest = self._agreed(self._thinnest(R))
+        elif len(unseen := np.flatnonzero(diagonal == 0)):  # flat for certain, with no need for QR
+            R[unseen, unseen] = thinnest = DAMPING
         return Factor(R, scale * units, thinnest)
 
     def _agreed(self, value: float) -> float:
@@ -107,10 +123,15 @@ class Hessian:
         def merge(*parts: Tensor) -> Tensor:
             return torch.linalg.qr(torch.cat(parts), mode="r")[1]
 
-        R = extra_diagonal.new_zeros(0, len(self.free)).to(self._objective.examples.device)
-        for A in self._chunks(torch.float64):
-            R = merge(R, A)
-        parts = self._objective.team.gather(lambda: R.cpu() * inverse_scale)
+        size = len(self.free)
+        pile = [extra_diagonal.new_zeros(0, size).to(self._objective.examples.device)]
+        for X, weights, factors in self.terms():
+            for start in range(0, len(weights), QR_ROWS):
+                stop = start + QR_ROWS
+                pile.append(self.rows(row_range(X, start, stop), weights[start:stop] * factors[start:stop]))
+                if sum(map(len, pile)) > 4 * size:
+                    pile = [merge(*pile)]
+        parts = self._objective.team.gather(lambda: merge(*pile).cpu() * inverse_scale)
         return merge(*parts, extra_diagonal.diag())
 
     def whiten_rows(self, A: Tensor, factor: Factor) -> Tensor:

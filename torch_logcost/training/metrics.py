@@ -7,6 +7,7 @@ twice the height of J above its minimum. `unwhiten` takes a step back to θ.
 import numpy as np
 import torch
 
+from ..arrays import take_rows
 from .examples import Block
 from .flat import SINGULAR
 from .hessian import Hessian
@@ -55,8 +56,9 @@ class FullMetric:
         for X, weights, counted in hessian.terms():
             least_share = FADED if self._l2 else objective.logits(X, 10 * newton_step).abs_().clamp_(min=FADED)
             faded = objective.curvatures(X, theta) < counted * least_share
-            if faded.any():
-                faded_rows.append(hessian.rows(X[faded], (weights * counted)[faded]).cpu())
+            places = faded.nonzero()[:, 0][: MAX_FADED_ROWS + 1]
+            if len(places):
+                faded_rows.append(hessian.rows(take_rows(X, places), (weights * counted)[places]).cpu())
             if sum(map(len, faded_rows)) > MAX_FADED_ROWS:
                 break
         faded_rows = [rows for shard in objective.team.gather(lambda: faded_rows) for rows in shard]

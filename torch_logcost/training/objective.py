@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import formula
 from ..arguments import refuse
-from ..kernels import backend_for
+from ..kernels import backend_for, torch_ops
 from .census import take_census
 from .examples import Block, Examples
 from .team import Team
@@ -72,6 +72,9 @@ class Objective:
         sums = self.team.add(sums) / self.census.mass
         return penalised(Point(theta, float(sums[-1]), sums[:-1]), l2)
 
+    def shifted(self, X: Tensor) -> Tensor:
+        return torch_ops.shifted(X, self._shift, torch.float64)
+
     def logits(self, X: Tensor, theta: np.ndarray) -> Tensor:
         return self.row_products(X, theta[:-1], squared=False).add_(theta[-1])
 
@@ -116,7 +119,7 @@ class Objective:
             counted = np.arange(len(y)) if weight is None else np.flatnonzero((weight > 0).cpu().numpy())
             if len(counted):
                 rows = start + counted[np.arange(PROBE_ROWS) * len(counted) // PROBE_ROWS]
-                probe = self.examples.take(torch.from_numpy(rows)).cpu().double().numpy()
+                probe = self.examples.take(torch.from_numpy(rows)).to_dense().cpu().double().numpy()
                 medians, may_be_full = np.zeros(self.columns), probe.all(0) | (not self.examples.is_sparse)
                 medians[may_be_full] = np.sort(probe[:, may_be_full], 0)[PROBE_ROWS // 2]
                 return medians
@@ -126,7 +129,7 @@ class Objective:
         for start, X, _, _ in self.examples.blocks(SCRATCH_ROWS):
             flagged = ~self.logits(X, np.zeros(self.columns + 1)).isfinite()
             for row in flagged.nonzero()[:1].cpu() + start:
-                values = self.examples.take(row)
+                values = self.examples.take(row).to_dense()
                 refuse("X", values, ~values.isfinite(), "be finite", int(row))
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import take_rows
 from .examples import Block
 from .objective import SCRATCH_ROWS, Objective
 
@@ -34,13 +33,12 @@ class Sample:
     def __init__(self, objective: Objective, theta: np.ndarray, size: float, evenly: bool = False) -> None:
         self.objective = objective
         self.is_whole = 2 * size >= objective.census.rows
-        self._chunk_rows = min(max(CHUNK_ENTRIES // (objective.columns + 1), 512), 8192)
+        examples = objective.examples
+        self._chunk_rows = min(max(CHUNK_ENTRIES * examples.rows // (examples.entries + 1), 512), 8192)
         self._chosen: list[tuple[Tensor, Tensor]] = []
         if not self.is_whole:
             share, choose = size / objective.census.rows, self._choose_evenly if evenly else self._choose
-            parts = [
-                choose(block, theta, int(share * len(block.y)) + 1) for block in objective.examples.blocks(SCRATCH_ROWS)
-            ]
+            parts = [choose(block, theta, int(share * len(block.y)) + 1) for block in examples.blocks(SCRATCH_ROWS)]
             if parts:
                 rows, weights = (torch.cat(pieces).split(self._chunk_rows) for pieces in zip(*parts, strict=True))
                 self._chosen = [pair for pair in zip(rows, weights, strict=True) if len(pair[0])]
@@ -65,15 +63,10 @@ class Sample:
         return chosen + block.start, repeats.to(chances) * (spacing / objective.census.mass) / chances[chosen]
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Small dense chunks of rows, with weights that add up to about 1 over all chunks and ranks."""
+        """Small chunks of rows, with weights that add up to about 1 over all chunks and ranks."""
         examples = self.objective.examples
         for rows, weights in self._chosen:
             yield examples.take(rows), weights
         if self.is_whole:
             for block in examples.blocks(self._chunk_rows):
-                X = (
-                    take_rows(block.X, torch.arange(len(block.y), device=examples.device))
-                    if examples.is_sparse
-                    else block.X
-                )
-                yield X, self.objective.weights(block)
+                yield block.X, self.objective.weights(block)

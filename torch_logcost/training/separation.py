@@ -57,9 +57,8 @@ def can_run_away(sample: Sample, theta: np.ndarray, flat: Flat) -> bool:
     objective, parts = sample.objective, [np.empty((0, flat.basis.shape[1]))]
     basis = objective.on_device(flat.basis)
     for X, weights in sample:
-        rows = X[weights > 0]
-        moves = (rows.double() - objective.on_device(objective.shift)) @ basis[:-1] + basis[-1]
-        effects = (moves * objective.logits(rows, theta).sign()[:, None]).cpu().numpy()
+        moves = objective.shifted(X) @ basis[:-1] + basis[-1]
+        effects = (moves * (objective.logits(X, theta).sign() * (weights > 0))[:, None]).cpu().numpy()
         effects[np.abs(effects) < LEAST_EFFECT] = 0
         effects = effects[effects.any(1)]
         parts.append(np.unique(effects / np.abs(effects).max(1, keepdims=True), axis=0))
