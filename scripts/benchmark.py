@@ -8,9 +8,10 @@ import warnings
 from pathlib import Path
 
 import torch
-from benchmarks import costs, fits, processes
+from benchmarks import accuracy, costs, fits, processes
 
 SECTIONS = {
+    "accuracy": accuracy.ulps,
     "cost": costs.elementwise,
     "options": costs.options,
     "linear": costs.linear,
@@ -24,7 +25,7 @@ SECTIONS = {
     "start": processes.first_call,
     "ranks": processes.ranks,
 }
-ON_A_GPU = ["cost", "options", "linear", "labels", "small"]
+ON_A_GPU = ["accuracy", "cost", "options", "linear", "labels", "small"]
 
 
 def hardware(device: torch.device) -> str:

@@ -159,3 +159,11 @@ def test_gradcheck_of_the_fused_cost(device, labels):
 def test_the_gradient_of_a_soft_target_does_not_cancel():
     z, y = torch.tensor([1e-6]), torch.tensor([0.3], requires_grad=True)
     assert_near(torch.autograd.grad(bce_cost(z, y), y)[0], -z)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_large_export_needs_nothing_from_this_package(strict):
+    z = Z.repeat(2**13)
+    program = torch.export.export(BCECostLoss(), (z, z > 0), strict=strict)
+    assert "torch_logcost.cost_and_slopes" not in str(program.graph)
+    assert_near(program.module()(z, z > -99), COST)

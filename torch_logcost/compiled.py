@@ -17,7 +17,7 @@ def suits_operator(batch: Batch) -> bool:
     """Not for export, whose graph must run without this package, nor where more than reverse mode is asked."""
     return (
         torch.compiler.is_dynamo_compiling()
-        and not torch.compiler.is_exporting()
+        and not torch.compiler._is_exporting_flag  # in torch 2.11, Dynamo takes is_exporting() for true
         and not is_transformed()
         and batch.logits.device.type == "cpu"
         and type(batch.logits) in (Tensor, torch.nn.Parameter)

@@ -16,7 +16,6 @@ from torch import Tensor, divide, exp, log1p, where
 MaybeTensor = Tensor | None
 MaybeFloat = float | None
 INFINITY = float("inf")
-NAN = float("nan")
 
 
 def example(
@@ -45,7 +44,8 @@ def example(
 def label_masses(y: Tensor, slack: float) -> tuple[Tensor, Tensor]:
     """(y, 1 − y). A target within `slack` of [0, 1] counts as 0 or 1, and one farther out as NaN."""
     nearest = where(y < 0.0, 0.0, where(y > 1.0, 1.0, y))
-    positive = where((y < -slack) | (y - 1.0 > slack), NAN, nearest)
+    # Not a named NaN: Triton checks that its globals still equal themselves.
+    positive = where((y < -slack) | (y - 1.0 > slack), INFINITY * 0.0, nearest)
     return positive, 1.0 - positive
 
 

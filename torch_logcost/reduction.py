@@ -21,7 +21,7 @@ def plain_cost(batch: Batch, reduction: str) -> Tensor:
 def plain_count(batch: Batch) -> Tensor | int:
     """What a mean divides by."""
     if batch.mask is None:
-        return torch.sym_max(batch.logits.numel(), 1)
+        return max(batch.logits.numel(), 1)
     return batch.mask.expand(batch.logits.shape).sum().clamp(min=1)
 
 

@@ -147,6 +147,11 @@ def many_labels(device: torch.device) -> None:
 def small_and_odd(device: torch.device) -> None:
     """Small and odd inputs"""
     header(*COLUMNS)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    compare("`bce_cost`, 1,000,003, one thread", bce_cost, torch_loss, *labelled(device, 1_000_003))
+    compare("`logistic_cost`, 200,003 × 77, one thread", logistic_cost, torch_cost, *problem(device, 200_003, 77))
+    torch.set_num_threads(threads)
     compare("`BCECost.apply`, 1,001", BCECost.apply, torch_loss, *labelled(device, 1001))
     z, y = labelled(device, 333_331, 3)
     pos_weight = torch.rand_like(y[0])
