@@ -14,7 +14,7 @@ from ..layout import walk
 from .launch import Kernel
 from .memory import advance, load, load_spread, register, scratch, store
 from .simd import first, inline, length, repeat, total
-from .vector_formula import example, loss, slope
+from .vector_formula import example, loss, slope, smaller_odds, unless_masked
 
 BLOCK = 1024  # elements that are summed in the working precision, and staged at a time
 TASK = 8 * BLOCK
@@ -73,7 +73,7 @@ def _elementwise(
 ) -> float:
     narrow = register(precision)
     like = repeat(narrow, INTERLEAVE)
-    result = 0.0
+    result, odds = 0.0, scratch(like, BLOCK)
     for start in range(task * TASK, min((task + 1) * TASK, size), BLOCK):
         count = min(BLOCK, size - start)
         zs = _block(logits, start, count, narrow, scratch(like, STAGE))
@@ -82,10 +82,14 @@ def _elementwise(
         pos_weights = _block(pos_weight, start, count, narrow, scratch(like, STAGE))
         masks = _block(mask, start, count, narrow, scratch(like, STAGE))
         scales = _block(scale, start, count, narrow, scratch(like, STAGE))
+        # The exponentials get a loop of their own: two short chains of work fill the processor better than one long.
+        for i in range(0, count, length(like)):
+            left = count - i
+            store(odds, i, BLOCK, smaller_odds(unless_masked(load(zs, i, left, like), load(masks, i, left, like))))
         sums = like
         for i in range(0, count, length(like)):
             left = count - i
-            terms = example(
+            z, _, positive, negative = example(
                 load(zs, i, left, like),
                 load(ys, i, left, like),
                 load(weights, i, left, like),
@@ -94,6 +98,7 @@ def _elementwise(
                 smoothing,
                 slack,
             )
+            terms = z, load(odds, i, BLOCK, like), positive, negative
             values = loss(*terms)
             sums += values if left >= length(like) else first(values, left)
             store(slopes, start + i, left, slope(*terms) * load(scales, i, left, like))

@@ -38,3 +38,4 @@ def _in_own_precision(name: str) -> Any:
 
 _compiled = rebind(formula, inline, exp=_in_own_precision("exp"), log1p=_in_own_precision("log1p"), **_PRIMITIVES)
 example, loss, slope = _compiled.example, _compiled.loss, _compiled.slope
+smaller_odds, unless_masked = _compiled.smaller_odds, _compiled.unless_masked
