@@ -9,11 +9,9 @@ from . import formula
 from .arguments import check_options, checked_batch, explain_nan
 from .compiled import operator_cost, suits_operator
 from .kernels import backend_for, is_traced
-from .kernels.contract import Batch
+from .kernels.contract import Batch, working_dtype
 from .kernels.layout import with_huge_pages
 from .reduction import kernel_cost, plain_cost, plain_slopes
-
-_new: Any = tuple.__new__  # skips a named tuple's own constructor, which a small step would notice
 
 
 def bce_cost(
@@ -73,7 +71,7 @@ class BCECost(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         smoothing, scale, slopes = ctx.state
-        batch, needs = _new(Batch, (*ctx.saved_tensors, smoothing)), ctx.needs_input_grad
+        batch, needs = Batch._make((*ctx.saved_tensors, smoothing)), ctx.needs_input_grad
         # An upstream has no storage under `is_grads_batched`.
         if torch.is_grad_enabled() or is_traced(upstream) or not torch._C._has_storage(upstream):
             slopes = plain_slopes(batch) * (upstream * scale) if needs[0] else None
@@ -102,21 +100,22 @@ def _checked_cost(batch: Batch, reduction: str, slopes: Tensor | None) -> tuple[
 def _label_gradients(batch: Batch, upstream: Tensor, needs: tuple[bool, ...]) -> list[Tensor | None]:
     """Gradients in target, weight and pos_weight. The loss is linear in each, so each is itself a loss."""
     logits, target, weight, pos_weight, mask, smoothing = batch
-    smoothing = smoothing or 0.0
+    smoothing, dtype = smoothing or 0.0, working_dtype(logits.dtype)
+    upstream = upstream.to(dtype)
 
     def losses(labels: Tensor, pos_weight: Tensor | None = None, smoothing: float = 0.0) -> Tensor:
         return bce_cost(logits, labels, reduction="none", pos_weight=pos_weight, mask=mask, label_smoothing=smoothing)
 
     gradients: list[Any] = [None] * 3
-    weighted = upstream if weight is None else upstream * weight
+    weighted = upstream if weight is None else upstream * weight.to(dtype)
     if pos_weight is not None:
         if_positive = losses(logits.new_ones(()).expand(logits.shape))
     if needs[1]:
-        difference = -logits if pos_weight is None else (pos_weight - 1) * if_positive - logits
-        gradients[0] = difference.to(upstream.dtype) * (weighted * (1 - smoothing))
+        difference = -logits if pos_weight is None else (pos_weight.to(dtype) - 1) * if_positive - logits
+        gradients[0] = difference.to(dtype) * (weighted * (1 - smoothing))
     if needs[2]:
         gradients[1] = upstream * losses(target, pos_weight, smoothing)
     if needs[3]:
-        gradients[2] = weighted * if_positive * (target.to(upstream.dtype) * (1 - smoothing) + smoothing / 2)
+        gradients[2] = weighted * if_positive * (target.to(dtype) * (1 - smoothing) + smoothing / 2)
     # Autograd sums each over the dimensions that were broadcast, and casts it to its input's dtype.
     return [None if gradient is None else formula.unless_masked(gradient, mask) for gradient in gradients]

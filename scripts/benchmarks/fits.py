@@ -179,12 +179,6 @@ def sparse(device: torch.device) -> None:
     words = random.choice(n, 64 * m, p=frequency / frequency.sum()).astype(np.int32)
     counts = scipy.sparse.csr_matrix((np.ones(64 * m, np.float32), words, np.arange(m + 1) * 64), (m, n))
     counts.sum_duplicates()
-    tf_idf = normalize(counts.multiply(np.log(m / (1 + counts.getnnz(0))) + 1).tocsr()).astype(np.float32)
-    for name, X in (("tf-idf", tf_idf), ("counts", counts)):
-        contest(
-            f"{m:,} × {n:,}, {X.nnz // m} a row, {name}",
-            X,
-            _labels(X, random),
-            [1 / m],
-            peers("newton-cg", "liblinear", "lbfgs"),
-        )
+    X = normalize(counts.multiply(np.log(m / (1 + counts.getnnz(0))) + 1).tocsr()).astype(np.float32)
+    name = f"{m:,} × {n:,}, {X.nnz // m} a row, tf-idf"
+    contest(name, X, _labels(X, random), [1 / m], peers("newton-cg", "liblinear", "lbfgs"))
