@@ -11,7 +11,7 @@ from .arrays import as_csr, row_range
 from .kernels import backend_for, torch_ops
 from .kernels.contract import Batch
 
-TILE_WIDTH = 1024
+TILE_WIDTH = 256
 
 
 def many_label_sums(

@@ -29,7 +29,7 @@ class Conditioner:
         self._builds, self._evenly = 0, True
         self._rough = objective.examples.device.type == "cpu"  # a GPU might use TF32
         m, n = objective.census.rows, len(self.free)
-        self._sample_size: float = max(SAMPLE_ROWS_PER_COLUMN * n, 2048, min(m / 12, 2**14))
+        self._sample_size: float = max(SAMPLE_ROWS_PER_COLUMN * n, 2048, min(m / 18, 2**14))
 
     def matrix_price(self) -> float:
         """The time to build a full metric, in passes over X. The rates are nanoseconds on a CPU."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from .examples import Block
 from .objective import SCRATCH_ROWS, Objective
 
-CHUNK_ENTRIES = 2**19
+CHUNK_ENTRIES = 2**18
 GOLDEN = (5**0.5 - 1) / 2
 
 # From a block of rows, the factor that each one carries in a sum.
@@ -34,7 +34,7 @@ class Sample:
         self.objective = objective
         self.is_whole = 2 * size >= objective.census.rows
         examples = objective.examples
-        self._chunk_rows = min(max(CHUNK_ENTRIES * examples.rows // (examples.entries + 1), 512), 8192)
+        self._chunk_rows = min(max(CHUNK_ENTRIES * examples.rows // (examples.entries + 1), 384), 8192)
         self._chosen: list[tuple[Tensor, Tensor]] = []
         if not self.is_whole:
             share, choose = size / objective.census.rows, self._choose_evenly if evenly else self._choose

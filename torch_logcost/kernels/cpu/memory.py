@@ -14,10 +14,10 @@ from numba.core.registry import cpu_target
 
 from .simd import INDEX, Vector, lanes_below, pick, primitive, splat
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32
 # On an x86 without this, LLVM would call a float16 routine that numba does not link.
-HAS_FLOAT16 = "-f16c" not in _FEATURES and _FEATURES != ""
+HAS_FLOAT16 = "+f16c" in _FEATURES or not _TRIPLE.startswith("x86")
 
 # numba has no 16-bit floats on the CPU, so they travel as named integers.
 _FLOAT16, _BFLOAT16 = types.Integer("half", 16, False), types.Integer("bhalf", 16, False)
