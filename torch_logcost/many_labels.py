@@ -63,7 +63,7 @@ def many_label_sums(
 
 def _tile_shape(m: int, n: int, k: int, device: torch.device) -> tuple[int, int]:
     entries = 2 * torch_ops.chunk_entries(device)
-    width = max(1, min(k, max(TILE_WIDTH, entries // max(m, 1))))
+    width = max(1, min(k, max(TILE_WIDTH * (1 + n // 256), entries // max(m, 1))))
     return max(1, min(m, entries // width, 8 * entries // max(n, 1))), width
 
 

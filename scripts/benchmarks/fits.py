@@ -110,14 +110,14 @@ def contest(name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[st
                 break
             excess = costs(found) - optimum
             assert excess.min() > -1e-9, f"{peer} found a lower cost"
+            if took > min(finalists, default=(20,))[0] * 3 + 0.1:  # out of the race: tighter only takes longer
+                break
             if excess.max() < ACCURACY:
                 for threads in {1, torch.get_num_threads()}:
                     limited = partial(_limited, threads, work)
                     finalists.append(
                         (race(limited, rounds=1)[0], f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr.", limited)
                     )
-                break
-            if took > min(finalists, default=(20,))[0] * 3 + 0.1:  # a tighter tolerance only takes longer
                 break
     _, settings, best = min(finalists, key=lambda finalist: finalist[0])
     theirs, *mine = race(
