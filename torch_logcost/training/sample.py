@@ -34,7 +34,8 @@ class Sample:
         self.objective = objective
         self.is_whole = 2 * size >= objective.census.rows
         examples = objective.examples
-        self._chunk_rows = min(max(CHUNK_ENTRIES * examples.rows // (examples.entries + 1), 384), 8192)
+        entries = CHUNK_ENTRIES * (2 if self.is_whole else 1)  # chosen rows are copied once more
+        self._chunk_rows = min(max(entries * examples.rows // (examples.entries + 1), 384), 8192)
         self._chosen: list[tuple[Tensor, Tensor]] = []
         if not self.is_whole:
             share, choose = size / objective.census.rows, self._choose_evenly if evenly else self._choose
