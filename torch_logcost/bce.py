@@ -11,7 +11,7 @@ from .compiled import operator_cost, suits_operator
 from .kernels import backend_for, is_traced
 from .kernels.contract import Batch, working_dtype
 from .kernels.layout import with_huge_pages
-from .reduction import kernel_cost, plain_cost, plain_slopes
+from .reduction import is_ordinary_backward, kernel_cost, plain_cost, plain_slopes
 
 
 def bce_cost(
@@ -72,8 +72,7 @@ class BCECost(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         smoothing, scale, slopes = ctx.state
         batch, needs = Batch._make((*ctx.saved_tensors, smoothing)), ctx.needs_input_grad
-        # An upstream has no storage under `is_grads_batched`.
-        if torch.is_grad_enabled() or is_traced(upstream) or not torch._C._has_storage(upstream):
+        if not is_ordinary_backward(upstream):
             slopes = plain_slopes(batch) * (upstream * scale) if needs[0] else None
         elif slopes is not None:
             # Giving the buffer away lets autograd keep it uncopied. A second backward makes a new one.

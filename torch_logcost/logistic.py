@@ -13,7 +13,7 @@ from .kernels import backend_for, is_traced
 from .kernels.contract import Batch, working_dtype
 from .kernels.layout import with_huge_pages
 from .many_labels import many_label_sums
-from .reduction import as_scalar, plain_slopes
+from .reduction import as_scalar, is_ordinary_backward, plain_slopes
 
 FEW_LOGITS = 2**16  # up to here a many-label head gains nothing from tiles
 
@@ -141,9 +141,7 @@ class _LogisticCost(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         X, y, w, b, sample_weight = ctx.saved_tensors
         wants_X, _, wants_w, wants_b = ctx.needs_input_grad[:4]
-        is_number = (
-            upstream.is_cpu and not (torch.is_grad_enabled() or is_traced(upstream)) and torch._C._has_storage(upstream)
-        )
+        is_number = upstream.is_cpu and is_ordinary_backward(upstream)
         factor = (upstream.item() if is_number else upstream) * ctx.scale
         gradients: list[Any]
         if torch.is_grad_enabled():  # the saved sums are constants, whose own derivative would be a silent zero

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import formula
-from .kernels import backend_for, torch_ops
+from .kernels import backend_for, is_traced, torch_ops
 from .kernels.contract import Batch, working_dtype
 from .kernels.layout import with_huge_pages
 
@@ -27,6 +27,11 @@ def plain_count(batch: Batch) -> Tensor | int:
 
 def plain_slopes(batch: Batch) -> Tensor:
     return formula.slope(*torch_ops.terms(batch))
+
+
+def is_ordinary_backward(upstream: Tensor) -> bool:
+    """Whether nothing records, traces or batches this backward, so that the upstream is plain memory."""
+    return not torch.is_grad_enabled() and not is_traced(upstream) and torch._C._has_storage(upstream)
 
 
 def kernel_cost(batch: Batch, reduction: str, slopes: Tensor | None) -> tuple[Tensor, Tensor | float, Tensor | float]:

@@ -74,9 +74,8 @@ class Examples:
     def labels(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
         """These rows' targets and weights."""
         y = self._y[start:stop].to(self.device)
-        return y > 0 if self.signed_labels else y, None if self._weight is None else self._weight[start:stop].to(
-            self.device
-        )
+        weight = None if self._weight is None else self._weight[start:stop].to(self.device)
+        return y > 0 if self.signed_labels else y, weight
 
     def take(self, rows: Tensor) -> Tensor:
         """The chosen rows of X."""

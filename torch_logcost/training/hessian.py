@@ -96,20 +96,17 @@ class Hessian:
         np.fill_diagonal(unit.numpy(), 1)
         lower, failed = torch.linalg.cholesky_ex(unit.T)
         R = lower.T
-        thinnest = self._agreed(0.0 if failed else self._thinnest(R))
+        thinnest = self._objective.team.agree_on(0.0 if failed else self._thinnest(R))
         if thinnest < RESOLVES[unit.dtype] or (self.is_rough and not diagonal.all()):
             if self.is_rough:
                 self.is_rough = False
                 self._gram = self._multiply()
                 return self.factor(l2)
             R = self._triangulate(inverse, torch.from_numpy(np.sqrt(penalty) / scale + DAMPING))
-            thinnest = self._agreed(self._thinnest(R))
+            thinnest = self._objective.team.agree_on(self._thinnest(R))
         elif len(unseen := np.flatnonzero(diagonal == 0)):  # flat for certain, with no need for QR
             R[unseen, unseen] = thinnest = DAMPING
         return Factor(R, scale * units, thinnest)
-
-    def _agreed(self, value: float) -> float:
-        return float(self._objective.team.agree(np.array([value]))[0])
 
     def _thinnest(self, R: Tensor) -> float:
         """R's least singular value, by a step of inverse iteration. Its least pivot can be far larger."""

@@ -67,14 +67,14 @@ class FullMetric:
         whitened = hessian.whiten_rows(torch.cat(faded_rows), self.factor)
         excess = -(whitened @ whitened.T if len(whitened) < len(self._free) else whitened.T @ whitened)
         excess.diagonal().add_(0.8)  # positive definite if they hold under 80% of every direction
-        return not objective.team.agree(np.array([float(torch.linalg.cholesky_ex(excess)[1])]))[0]
+        return not objective.team.agree_on(float(torch.linalg.cholesky_ex(excess)[1]))
 
 
 class DiagonalMetric:
     """Centres and scales each column by its curvature-weighted moments. It takes O(n) memory."""
 
     def __init__(self, objective: Objective, theta: np.ndarray, l2: float) -> None:
-        self._objective, self._l2 = objective, l2
+        self._objective = objective
 
         def row_weights(block: Block) -> torch.Tensor:
             return objective.weights(block) * objective.curvatures(block.X, theta)

@@ -64,7 +64,7 @@ def can_run_away(sample: Sample, theta: np.ndarray, flat: Flat) -> bool:
         parts.append(np.unique(effects / np.abs(effects).max(1, keepdims=True), axis=0))
     gains = np.concatenate([part for shard in objective.team.gather(lambda: parts) for part in shard])
     best = linprog(-gains.sum(0), -gains, np.zeros(len(gains)), bounds=(-1, 1)) if len(gains) else None
-    return bool(objective.team.agree(np.array([float(best is None or not best.success or best.fun < -1e-5)]))[0])
+    return bool(objective.team.agree_on(best is None or not best.success or best.fun < -1e-5))
 
 
 def drifting_columns(objective: Objective, drift: np.ndarray) -> np.ndarray:

@@ -36,6 +36,9 @@ class Team:
         """The first rank's values. Ranks that round differently would otherwise branch apart, and hang."""
         return self._exchange(values, lambda tensor: dist.broadcast(tensor, group_src=0, group=self._group))
 
+    def agree_on(self, number: float) -> float:
+        return float(self.agree(np.array([number], float))[0])
+
     def _exchange(self, values: np.ndarray, collective: Callable[[torch.Tensor], Any]) -> np.ndarray:
         if self._group is None:
             return values
