@@ -1,5 +1,6 @@
 """Independent references, and comparison by relative error."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -96,6 +97,7 @@ def newton(X, y, l2=0.0, weight=None, bias=True):
 
 
 def run_python(*arguments, check=True, **options):
+    options["env"] = options.get("env", os.environ) | {"PYTHONPATH": str(ROOT / "tests")}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options
     )

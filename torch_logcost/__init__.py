@@ -4,34 +4,42 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .bce import BCECost, bce_cost
-    from .logistic import logistic_cost
+    from .costs.bce import BCECost, bce_cost
+    from .costs.log_loss import log_loss
+    from .costs.logistic import logistic_cost
     from .model_file import load_model
     from .modules import BCECostLoss, LogisticUnit
-    from .probability import log_loss
     from .training.fit import fit, fit_path
+    from .training.inference import Inference
     from .training.result import ConvergenceWarning, FitResult
+    from .training.solver import Status
+
+__version__ = "0.2.0"
 
 # Each name loads at its first use, so that the command's --help does not wait for torch.
 _HOMES = {
-    "BCECost": "bce",
+    "BCECost": "costs.bce",
     "BCECostLoss": "modules",
     "ConvergenceWarning": "training.result",
     "FitResult": "training.result",
+    "Inference": "training.inference",
     "LogisticUnit": "modules",
-    "bce_cost": "bce",
+    "Status": "training.solver",
+    "bce_cost": "costs.bce",
     "fit": "training.fit",
     "fit_path": "training.fit",
     "load_model": "model_file",
-    "log_loss": "probability",
-    "logistic_cost": "logistic",
+    "log_loss": "costs.log_loss",
+    "logistic_cost": "costs.logistic",
 }
 __all__ = [
     "BCECost",
     "BCECostLoss",
     "ConvergenceWarning",
     "FitResult",
+    "Inference",
     "LogisticUnit",
+    "Status",
     "bce_cost",
     "fit",
     "fit_path",

@@ -3,40 +3,19 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from .files import replacing
+from ._files import replacing
+from .tabular.schema import Column, Schema
 
 if TYPE_CHECKING:
     from .modules import LogisticUnit
 
 FORMAT_VERSION = 1
-
-
-class Column(NamedTuple):
-    name: str
-    levels: list[str] | None = None  # of a category, the baseline first
-
-
-class Schema(NamedTuple):
-    columns: list[Column]
-    target: str
-    positive_class: str
-    negative_class: str
-    positions: list[str] | None = None  # every column of a training file that had no header
-
-    @property
-    def feature_names(self) -> list[str]:
-        """One for each weight."""
-        return [
-            feature
-            for name, levels in self.columns
-            for feature in ([name] if levels is None else [f"{name}={level}" for level in levels[1:]])
-        ]
 
 
 def _checksum(state: dict[str, np.ndarray], metadata: dict[str, str]) -> str:

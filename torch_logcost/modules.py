@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .arguments import check_options
-from .arrays import as_tensor
-from .bce import bce_cost
-from .logistic import check_features, linear_logits, logistic_cost
+from ._arrays import as_tensor
+from ._checks import check_options
+from .costs.bce import bce_cost
+from .costs.logistic import check_features, linear_logits, logistic_cost
 
 torch.fx.wrap("bce_cost")  # symbolic tracing keeps it as one call, as it keeps torch's loss
 

@@ -7,7 +7,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..files import replacing
+from .._files import replacing
 from .predict import probabilities
 from .report import Report
 from .text import printable

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..files import replacing
-from ..model_file import Schema, read_model
-from .prediction_data import prediction_data
-from .tables import read_table
+from .._files import replacing
+from ..model_file import read_model
+from ..tabular.prediction_data import prediction_data
+from ..tabular.schema import Schema
+from ..tabular.tables import read_table
 from .text import csv_cell, say
 
 ROWS_AT_A_TIME = 2**16

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..tabular.training_data import Training
 from ..training.result import FitResult
 from .scores import Scores
 from .text import printable
-from .training_data import Training
 
 MAX_TABLE_ROWS = 300
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..bce import bce_cost
+from ..costs.bce import bce_cost
 
 
 class Scores(NamedTuple):

@@ -2,9 +2,8 @@
 
 import re
 import sys
-from collections.abc import Sequence
 
-from .cells import is_plain_number
+from ..tabular.cells import is_plain_number
 
 
 def printable(text: str) -> str:
@@ -13,10 +12,6 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
-
-
-def listing(values: Sequence[object], most: int = 6) -> str:
-    return ", ".join(repr(value) for value in values[:most]) + ", ..." * (len(values) > most)
 
 
 def csv_cell(text: str) -> str:

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from ..model_file import write_model
+from ..tabular.tables import read_table
+from ..tabular.training_data import Roles, Training, training_data
 from .predict import logits_of
-from .tables import read_table
 from .text import say
-from .training_data import Training, training_data
 
 EXAMPLE = Path(__file__).parent / "data" / "wdbc.csv"
 NOT_CONVERGED = 3
@@ -33,6 +33,8 @@ def train(options: Namespace) -> int:
         if not reading.done():
             score(np.zeros(1), np.zeros(1), None)  # loads numba
         data = reading.result()
+    if data.are_counts:
+        say(f"{data.schema.target!r} is read as a count of positives, out of each row's weight.")
     if data.dropped_rows:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in data.missing.items())
         say(f"Dropped {data.dropped_rows:,} rows for missing values: {counts}.")
@@ -76,7 +78,9 @@ def train(options: Namespace) -> int:
 
 def _read(options: Namespace) -> Training:
     as_text = [name.strip() for name in (options.categorical or "").split(",") if name.strip()]
-    return training_data(read_table(options.file or EXAMPLE, as_text), options)
+    return training_data(
+        read_table(options.file or EXAMPLE, as_text), Roles(*(getattr(options, name) for name in Roles._fields))
+    )
 
 
 def _held_out_rows(y: np.ndarray, fraction: float | None) -> np.ndarray:

@@ -5,10 +5,9 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from .._torch_internals import is_watched
 from . import torch_ops
 from .contract import Backend
 
@@ -40,13 +39,9 @@ def is_traced(*tensors: Tensor | None) -> bool:
 
     Compilers, `torch.func` and forward mode would skip a Function's backward, or cannot see into a kernel.
     """
-    if is_compiling() or is_transformed() or _len_torch_dispatch_stack() or _is_tracing():
+    if is_compiling() or is_watched():
         return True
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
             return True
     return False
-
-
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import refuse
+from .._checks import refuse
 from ..kernels.contract import target_slack
 from .examples import Examples
 from .team import Team

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arguments import check_tensor
-from ..arrays import as_array, as_csr, as_tensor, is_shareable, row_range, take_rows
+from .._arrays import as_array, as_csr, as_tensor, is_shareable, row_range, take_rows
+from .._checks import check_tensor
 
 VIEW_ROWS = 2**22
 COPY_BYTES = {"cpu": 2**22, "cuda": 2**28}  # in a block that has to be copied to be read

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import row_range
+from .._arrays import row_range
 from ..kernels import backend_for
 from .sample import RowFactors, Sample
 

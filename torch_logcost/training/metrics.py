@@ -7,7 +7,7 @@ twice the height of J above its minimum. `unwhiten` takes a step back to θ.
 import numpy as np
 import torch
 
-from ..arrays import take_rows
+from .._arrays import take_rows
 from .examples import Block
 from .flat import SINGULAR
 from .hessian import Hessian

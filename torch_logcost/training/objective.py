@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import formula
-from ..arguments import refuse
+from .._checks import refuse
 from ..kernels import backend_for, torch_ops
 from .census import take_census
 from .examples import Block, Examples

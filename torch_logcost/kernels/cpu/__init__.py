@@ -4,8 +4,8 @@ from numba import config
 
 from .elementwise import add_up, elementwise, rescale
 from .gram import add_gram
+from .jit.memory import HAS_FLOAT16
 from .linear import linear, product
-from .memory import HAS_FLOAT16
 
 __all__ = ["add_gram", "add_up", "elementwise", "is_usable", "linear", "product", "rescale"]
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from .. import torch_ops
 from ..contract import Batch, target_slack
 from ..layout import walk
-from .launch import Kernel
-from .memory import advance, load, load_spread, register, scratch, store
-from .simd import first, inline, length, repeat, total
+from .jit.launch import Kernel
+from .jit.memory import advance, load, load_spread, register, scratch, store
+from .jit.simd import first, inline, length, repeat, total
 from .vector_formula import example, loss, slope, smaller_odds, unless_masked
 
 BLOCK = 1024  # elements that are summed in the working precision, and staged at a time

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .launch import Kernel
-from .memory import REGISTER_BYTES, accumulate, advance, load, load_spread, register, scratch, store
-from .simd import inline, length, repeat
+from .jit.launch import Kernel
+from .jit.memory import REGISTER_BYTES, accumulate, advance, load, load_spread, register, scratch, store
+from .jit.simd import inline, length, repeat
 
 HEIGHT = REGISTER_BYTES // 8  # a tile of sums, two registers wide, takes half of the registers
 TILE_ITEMS = 256

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from .. import torch_ops
 from ..contract import target_slack
-from .launch import Kernel
+from .jit.launch import Kernel
+from .jit.memory import advance, load, register, scratch, store
+from .jit.simd import first, inline, length, repeat, total
 from .matrices import HEIGHT, MAX_BLOCK, Sweep, describe, times, times_transposed
-from .memory import advance, load, register, scratch, store
-from .simd import first, inline, length, repeat, total
 from .vector_formula import example, loss, slope
 
 MAX_TASKS = 128

@@ -12,8 +12,8 @@ import torch
 from numba.extending import overload, register_jitable
 from torch import Tensor
 
-from .memory import accumulate, advance, load, load_spread, load_tile, prefetch, register
-from .simd import column_sums, inline, length, repeat, row_sums
+from .jit.memory import accumulate, advance, load, load_spread, load_tile, prefetch, register
+from .jit.simd import column_sums, inline, length, repeat, row_sums
 
 HEIGHT = 8  # rows in a tile
 MAX_BLOCK = 4096

@@ -8,7 +8,7 @@ from numba.extending import overload
 from ... import formula
 from .. import elementary
 from ..portable import rebind
-from .simd import inline, low_bits_as_exponent, where
+from .jit.simd import inline, low_bits_as_exponent, where
 
 _PRIMITIVES = {"where": where, "divide": operator.truediv}
 _ELEMENTARY = {

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .kernels import is_transformed
-from .kernels.contract import Batch, working_dtype
-from .kernels.layout import with_huge_pages
+from .._torch_internals import is_exporting, is_transformed
+from ..kernels.contract import Batch, working_dtype
+from ..kernels.layout import with_huge_pages
 from .reduction import kernel_cost, plain_count, plain_slopes
 
 WORTH_A_CALL = 2**14  # elements
@@ -17,7 +17,7 @@ def suits_operator(batch: Batch) -> bool:
     """Not for export, whose graph must run without this package, nor where more than reverse mode is asked."""
     return (
         torch.compiler.is_dynamo_compiling()
-        and not torch.compiler._is_exporting_flag  # in torch 2.11, Dynamo takes is_exporting() for true
+        and not is_exporting()
         and not is_transformed()
         and batch.logits.device.type == "cpu"
         and type(batch.logits) in (Tensor, torch.nn.Parameter)

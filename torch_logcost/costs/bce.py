@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import formula
-from .arguments import check_options, checked_batch, explain_nan
+from .. import formula
+from .._checks import check_options, checked_batch, explain_nan
+from .._torch_internals import any_requires_grad, direct_apply
+from ..kernels import backend_for, is_traced
+from ..kernels.contract import Batch, working_dtype
+from ..kernels.layout import with_huge_pages
 from .compiled import operator_cost, suits_operator
-from .kernels import backend_for, is_traced
-from .kernels.contract import Batch, working_dtype
-from .kernels.layout import with_huge_pages
 from .reduction import is_ordinary_backward, kernel_cost, plain_cost, plain_slopes
 
 
@@ -43,7 +44,7 @@ def bce_cost(
     tensors = batch[:5]
     if is_traced(*tensors):
         return operator_cost(batch, reduction) if suits_operator(batch) else plain_cost(batch, reduction)
-    if torch.is_grad_enabled() and (input.requires_grad or torch._C._any_requires_grad(*tensors)):
+    if torch.is_grad_enabled() and (input.requires_grad or any_requires_grad(*tensors)):
         return _record(*tensors[:4], batch, reduction)
     return _checked_cost(batch, reduction, None)[0]
 
@@ -86,8 +87,7 @@ class BCECost(torch.autograd.Function):
         return slopes, *_label_gradients(batch, upstream * scale, needs), None, None
 
 
-# What `Function.apply` comes to when no transform is active, which `is_traced` has settled.
-_record = super(torch.autograd.Function, BCECost).apply  # type: ignore[misc]
+_record = direct_apply(BCECost)
 
 
 def _checked_cost(batch: Batch, reduction: str, slopes: Tensor | None) -> tuple[Tensor, Tensor | float]:

@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ..model_file import Column, Schema
 from . import columns
-from .cells import is_plain_number, loosely
+from .cells import is_plain_number, listing, loosely
 from .columns import Categories, Values, is_missing
 from .design import design_matrix
+from .schema import Column, Schema
 from .tables import Table
-from .text import listing
 
 
 def prediction_data(table: Table, schema: Schema) -> tuple[Any, np.ndarray, list[str]]:

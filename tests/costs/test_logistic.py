@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import FLOATS, assert_near, assert_same_step, exact, torch_logistic
 
-from torch_logcost import LogisticUnit, logistic, logistic_cost, many_labels
+from torch_logcost import LogisticUnit, logistic_cost
+from torch_logcost.costs import logistic, many_labels
 from torch_logcost.kernels import torch_ops
 
 SHAPES = st.tuples(st.integers(1, 40), st.integers(1, 20), st.integers(0, 2**16))

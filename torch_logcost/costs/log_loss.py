@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from . import formula
-from .arguments import check_pair, explain_nan, refuse
-from .kernels import is_traced
-from .kernels.contract import target_slack, working_dtype
+from .. import formula
+from .._checks import check_pair, explain_nan, refuse
+from ..kernels import is_traced
+from ..kernels.contract import target_slack, working_dtype
 
 
 def log_loss(probability: Tensor | float, target: Tensor | float) -> Tensor:

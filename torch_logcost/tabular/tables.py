@@ -19,8 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from .cells import listing
 from .sniff import Layout, sniff
-from .text import listing
 
 MAX_COLUMNS = 50_000
 MAX_SPARSE_COLUMNS = 2**21

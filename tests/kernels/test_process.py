@@ -49,7 +49,7 @@ def test_a_forked_data_loader_worker(threads):
 
 def test_an_install_with_nowhere_to_cache(tmp_path):
     shutil.copytree(ROOT / "torch_logcost", tmp_path / "torch_logcost", ignore=shutil.ignore_patterns("__pycache__"))
-    blocked = tmp_path / "torch_logcost/kernels/cpu/__pycache__"
+    blocked = tmp_path / "torch_logcost/kernels/cpu/jit/__pycache__"
     blocked.touch()  # a file in a folder's place stops even root
     places = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
     program = ONE_COST + f"; assert t.__file__.startswith({str(tmp_path)!r})"

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..model_file import Column
 from .columns import Categories, Values
+from .schema import Column
 
 SPARSE_FROM_LEVELS = 256
 

@@ -28,7 +28,7 @@ def test_the_back_end_suite_under_interpretation():
 @needs_triton
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_variant_compiles(architecture):
-    assert int(run_python(ROOT / "tests/compile_triton.py", architecture).stdout) > 50
+    assert int(run_python(ROOT / "tests/kernels/compile_triton.py", architecture).stdout) > 50
 
 
 @needs_gpu

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import check_tensor, explain_nan, refuse
-from .arrays import as_csr, as_tensor
+from .._arrays import as_csr, as_tensor
+from .._checks import check_tensor, explain_nan, refuse
+from .._torch_internals import direct_apply
+from ..kernels import backend_for, is_traced
+from ..kernels.contract import Batch, working_dtype
+from ..kernels.layout import with_huge_pages
 from .bce import bce_cost
-from .kernels import backend_for, is_traced
-from .kernels.contract import Batch, working_dtype
-from .kernels.layout import with_huge_pages
 from .many_labels import many_label_sums
 from .reduction import as_scalar, is_ordinary_backward, plain_slopes
 
@@ -168,4 +169,4 @@ def _outer(slopes: Tensor, w: Tensor, in_place: bool) -> Tensor:
     return torch.outer(slopes, w, out=with_huge_pages(w.new_empty(len(slopes), len(w))) if in_place else None)
 
 
-_record = super(torch.autograd.Function, _LogisticCost).apply  # type: ignore[misc]
+_record = direct_apply(_LogisticCost)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 _EXPONENT = r"(?:[eE][+-]?\d+)?"
 PLAIN_NUMBER = rf"[+-]?(?:\d+\.?\d*|\.\d+){_EXPONENT}"
@@ -44,3 +45,7 @@ def loosely(text: str) -> str:
 def number_text(value: float) -> str:
     """One spelling for 1, 1.0 and +1."""
     return repr(float(value) + 0.0).removesuffix(".0")
+
+
+def listing(values: Sequence[object], most: int = 6) -> str:
+    return ", ".join(repr(value) for value in values[:most]) + ", ..." * (len(values) > most)

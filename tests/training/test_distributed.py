@@ -19,7 +19,7 @@ LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin"
 def test_three_ranks_with_an_empty_and_a_one_class_shard(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         runs = pool.map(
-            lambda rank: run_python(ROOT / "tests/ranks.py", rank, tmp_path / "store", env=LOOPBACK), range(3)
+            lambda rank: run_python(ROOT / "tests/training/ranks.py", rank, tmp_path / "store", env=LOOPBACK), range(3)
         )
         first, second, third = (json.loads(run.stdout.splitlines()[-1]) for run in runs)
     assert first.pop("death").startswith("RuntimeError") and third.pop("death").startswith("RuntimeError")

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .cells import is_plain_number, number_text
+from .cells import is_plain_number, listing, number_text
 from .columns import Categories, of_numbers
-from .text import listing, say
 
 
 class Labels(NamedTuple):
     y: np.ndarray
     positive_class: str
     negative_class: str
+    are_counts: bool = False
 
 
 def encode_labels(
@@ -26,15 +26,16 @@ def encode_labels(
     elif target.min() >= 0 and target.max() <= 1:
         labels = Labels(target, "1", "0")
     elif weight is not None and ((target >= 0) & (target <= weight) & (target % 1 == 0) & (weight % 1 == 0)).all():
-        say(f"{name!r} is read as a count of positives, out of each row's weight.")
-        labels = Labels(target / np.maximum(weight, 1), "1", "0")
+        labels = Labels(target / np.maximum(weight, 1), "1", "0", are_counts=True)
     else:
         labels = _two_classes(name, of_numbers(target))
     if positive is None or _same(positive, labels.positive_class):
         return labels
     if _same(positive, labels.negative_class):
-        return Labels(1 - labels.y, labels.negative_class, labels.positive_class)
-    raise ValueError(f"--positive is {positive!r}, but the classes are {listing(labels[:0:-1])}")
+        return Labels(1 - labels.y, labels.negative_class, labels.positive_class, labels.are_counts)
+    raise ValueError(
+        f"--positive is {positive!r}, but the classes are {listing([labels.negative_class, labels.positive_class])}"
+    )
 
 
 def _same(given: str, label: str) -> bool:

@@ -21,17 +21,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import register_jitable
 
+from ...._torch_internals import LIBRARY
 from .memory import pointer_type
 from .simd import primitive
 
 _INT, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
-# Part of torch's stable C interface. Windows does not search a library's dependencies for a symbol.
-_parallel_for = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__).torch_parallel_for
+_parallel_for = ctypes.CDLL(LIBRARY).torch_parallel_for  # part of torch's stable C interface
 _parallel_for.argtypes = [_INT, _INT, _INT, _ADDRESS, ctypes.c_char_p]
 _Entry = ctypes.CFUNCTYPE(ctypes.c_double, _INT, _INT, ctypes.c_char_p)
 
 # numba's disk cache watches one file only; this digest makes it notice the helpers and the formula.
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[3]
 _SOURCES = [_PACKAGE / "formula.py", *sorted((_PACKAGE / "kernels").rglob("*.py"))]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 

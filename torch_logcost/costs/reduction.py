@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from . import formula
-from .kernels import backend_for, is_traced, torch_ops
-from .kernels.contract import Batch, working_dtype
-from .kernels.layout import with_huge_pages
+from .. import formula
+from .._torch_internals import has_storage
+from ..kernels import backend_for, is_traced, torch_ops
+from ..kernels.contract import Batch, working_dtype
+from ..kernels.layout import with_huge_pages
 
 _CPU = torch.device("cpu")
 
@@ -31,7 +32,7 @@ def plain_slopes(batch: Batch) -> Tensor:
 
 def is_ordinary_backward(upstream: Tensor) -> bool:
     """Whether nothing records, traces or batches this backward, so that the upstream is plain memory."""
-    return not torch.is_grad_enabled() and not is_traced(upstream) and torch._C._has_storage(upstream)
+    return not torch.is_grad_enabled() and not is_traced(upstream) and has_storage(upstream)
 
 
 def kernel_cost(batch: Batch, reduction: str, slopes: Tensor | None) -> tuple[Tensor, Tensor | float, Tensor | float]:

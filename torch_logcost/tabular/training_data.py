@@ -1,18 +1,28 @@
 """From a table and the options to X, y and the schema that will read new rows the same way."""
 
 import shlex
-from argparse import Namespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..model_file import Column, Schema
 from . import columns
 from .columns import Categories, Values, is_missing
 from .design import design_matrix
 from .labels import encode_labels
+from .schema import Column, Schema
 from .screening import objection, refuse_two_spellings
 from .tables import Table
+
+
+class Roles(NamedTuple):
+    """What the user says of the columns. Lists of names are separated by commas."""
+
+    target: str | None
+    features: str | None
+    drop: str | None
+    categorical: str | None
+    weight: str | None
+    positive: str | None
 
 
 class Training(NamedTuple):
@@ -22,9 +32,10 @@ class Training(NamedTuple):
     schema: Schema
     dropped_rows: int
     missing: dict[str, int]
+    are_counts: bool
 
 
-def training_data(table: Table, options: Namespace) -> Training:
+def training_data(table: Table, options: Roles) -> Training:
     """Empties `table` as it goes, so that the data is held about once."""
     if table.sparse is not None and (options.features or options.drop or options.categorical or options.weight):
         raise ValueError("--features, --drop, --categorical and --weight do not apply to an svmlight file")
@@ -54,7 +65,7 @@ def training_data(table: Table, options: Namespace) -> Training:
     for name, values in read.items():
         read[name] = values.among(rows) if isinstance(values, Categories) else values[rows]
     weight: Any = read.pop(weight_name) if weight_name else None
-    y, *classes = encode_labels(target, read.pop(target), weight, options.positive)
+    y, *classes, are_counts = encode_labels(target, read.pop(target), weight, options.positive)
     if table.sparse is None:
         described = [Column(name, getattr(values, "levels", None)) for name, values in read.items()]
         if X is None:
@@ -65,10 +76,10 @@ def training_data(table: Table, options: Namespace) -> Training:
     schema = Schema(described, target, classes[0], classes[1], positions)
     if len(set(schema.feature_names)) < X.shape[1]:
         raise ValueError("a column is named like another column's level (name=level); rename it")
-    return Training(X, y, weight, schema, int(filled.sum()) - len(y), missing)
+    return Training(X, y, weight, schema, int(filled.sum()) - len(y), missing, are_counts)
 
 
-def _roles(table: Table, options: Namespace) -> tuple[str, str | None, list[str], set[str]]:
+def _roles(table: Table, options: Roles) -> tuple[str, str | None, list[str], set[str]]:
     def find_all(names: str | None) -> list[str]:
         if names in table.columns:  # a single name may hold a comma
             return [names]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import explain_nan
-from .arrays import as_csr, row_range
-from .kernels import backend_for, torch_ops
-from .kernels.contract import Batch
+from .._arrays import as_csr, row_range
+from .._checks import explain_nan
+from ..kernels import backend_for, torch_ops
+from ..kernels.contract import Batch
 
 TILE_WIDTH = 256
 

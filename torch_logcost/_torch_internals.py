@@ -1,0 +1,43 @@
+"""Every private torch name that the package uses. Check these first when torch's range is widened."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import _any_requires_grad as any_requires_grad
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _has_storage as has_storage
+from torch.autograd import forward_ad
+
+__all__ = [
+    "LIBRARY",
+    "any_requires_grad",
+    "direct_apply",
+    "has_storage",
+    "is_exporting",
+    "is_transformed",
+    "is_watched",
+]
+
+# Where torch's C interface is found. Windows does not search a library's dependencies for a symbol.
+LIBRARY = "torch_cpu.dll" if os.name == "nt" else torch._C.__file__
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is active."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether a transform, a dispatch mode or the JIT tracer sees each operation."""
+    return is_transformed() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+
+
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # in torch 2.11, Dynamo takes the public function for true
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """What `function.apply` comes to when no transform is active, without the time it takes to find that out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

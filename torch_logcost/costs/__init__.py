@@ -1,0 +1,1 @@
+"""The costs that users call: their checks and their autograd."""

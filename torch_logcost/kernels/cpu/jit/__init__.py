@@ -1,0 +1,1 @@
+"""What the CPU kernels are written in: a SIMD type for numba, and a launcher."""

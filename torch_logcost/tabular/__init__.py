@@ -1,0 +1,1 @@
+"""From files and tables to X and y. It prints nothing, and loads neither argparse nor torch."""
