@@ -21,6 +21,8 @@ SECTIONS = {
     "shapes": fits.shapes,
     "path": fits.path,
     "sparse": fits.sparse,
+    "text": fits.text,
+    "onehot": fits.one_hot,
     "command": processes.command,
     "start": processes.first_call,
     "ranks": processes.ranks,

@@ -7,9 +7,16 @@ from pathlib import Path
 
 import mpmath
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from scipy.special import expit
+
+from torch_logcost import ConvergenceWarning, fit
+from torch_logcost.training.data.blocks import RowBlocks
+from torch_logcost.training.data.centring import centred
+from torch_logcost.training.data.collectives import Collectives
+from torch_logcost.training.data.response import Response
 
 ROOT = Path(__file__).parents[1]
 FLOATS = [torch.float32, torch.float64]
@@ -117,3 +124,17 @@ def base_data(rows=2000, intercept=-0.5):
 
 def coefficients(result):
     return [value for parameter in result.unit.parameters() for value in parameter.flatten().tolist()]
+
+
+def ends_as(status, *arguments, match=None, **options):
+    with pytest.warns(ConvergenceWarning, match=match or status):
+        result = fit(*arguments, **options)
+    assert result.status == status
+    assert np.isfinite([*coefficients(result), *result.history]).all()
+    return result
+
+
+def dataset(X, y, weight=None, device="cpu"):
+    """As `fit` prepares it."""
+    blocks = RowBlocks(X, torch.device(device))
+    return centred(blocks, Response(y, weight, blocks), Collectives(None, blocks.device), has_bias=True)

@@ -2,20 +2,35 @@
 
 import contextlib
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 
-def as_tensor(name: str, value: Any) -> Tensor:
-    """A tensor as it is; a SciPy sparse matrix as a CSR tensor; anything else through NumPy."""
+class SciPySparse(Protocol):
+    """Any of SciPy's sparse arrays and matrices, which this module does not import."""
+
+    def tocsr(self) -> Any: ...
+
+
+Vector: TypeAlias = Tensor | ArrayLike
+Matrix: TypeAlias = Tensor | ArrayLike | SciPySparse
+
+
+def as_tensor(name: str, value: Any, canonical: bool = True) -> Tensor:
+    """A tensor as it is; a SciPy sparse matrix as a CSR tensor; anything else through NumPy.
+
+    A `canonical` CSR tensor has each row's columns in order and none twice, as torch's own operations expect.
+    """
     if isinstance(value, Tensor):
         return value
     if hasattr(value, "tocsr"):
         matrix = value.tocsr()
-        if not matrix.has_canonical_format:
+        if canonical and not matrix.has_canonical_format:
             matrix = matrix.copy()
             matrix.sum_duplicates()
         starts, columns, values = (as_tensor(name, part) for part in (matrix.indptr, matrix.indices, matrix.data))
@@ -65,6 +80,27 @@ def as_csr(matrix: Tensor) -> Tensor:
         return matrix.to_sparse_csr()
 
 
+def to_scipy(matrix: Tensor) -> Any:
+    from scipy import sparse
+
+    values = matrix.values().float() if matrix.dtype in (torch.float16, torch.bfloat16) else matrix.values()
+    parts = (part.cpu().numpy() for part in (values, matrix.col_indices(), matrix.crow_indices()))
+    return sparse.csr_array(tuple(parts), matrix.shape)
+
+
+def without_repeats(matrix: Tensor) -> Tensor:
+    """A CSR tensor in canonical form."""
+    host = to_scipy(matrix)
+    return matrix if host.has_canonical_format else as_tensor("X", host).to(matrix.device)
+
+
+def map_entries(matrix: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """A dense or CSR matrix with a change to each stored entry."""
+    if matrix.layout == torch.strided:
+        return change(matrix)
+    return csr(matrix.crow_indices(), matrix.col_indices(), change(matrix.values()), matrix.shape)
+
+
 def _without_beta_warning() -> Any:
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
@@ -85,9 +121,13 @@ def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
     """matrix[rows], which torch does not offer for CSR."""
     if matrix.layout == torch.strided:
         return matrix.index_select(0, rows) if matrix.stride(1) == 1 else matrix[rows]
-    starts = matrix.crow_indices()[rows].long()
-    counts = matrix.crow_indices()[rows + 1] - starts
-    new_starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-    entries = torch.repeat_interleave(starts - new_starts[:-1], counts)
-    entries += torch.arange(len(entries), device=rows.device)
-    return csr(new_starts, matrix.col_indices()[entries].long(), matrix.values()[entries], (len(rows), matrix.shape[1]))
+    starts, stops = (matrix.crow_indices().index_select(0, each).long() for each in (rows, rows + 1))
+    new_starts = torch.nn.functional.pad((stops - starts).cumsum(0), (1, 0))
+    jumps, counts = starts - new_starts[:-1], stops - starts
+    if rows.is_cpu:  # NumPy is several times as fast
+        entries = torch.from_numpy(np.repeat(jumps.numpy(), counts.numpy()) + np.arange(int(new_starts[-1])))
+    else:
+        entries = torch.repeat_interleave(jumps, counts)
+        entries += torch.arange(len(entries), device=rows.device)
+    columns, values = (part.index_select(0, entries) for part in (matrix.col_indices(), matrix.values()))
+    return csr(new_starts.to(columns.dtype), columns, values, (len(rows), matrix.shape[1]))

@@ -14,19 +14,13 @@ from sklearn.preprocessing import normalize
 
 from torch_logcost import fit, fit_path
 
+from .text import which_package
 from .timing import Work, duration, extra_mebibytes, header, race, ratio, row, seconds
 
 ACCURACY = 1e-6
-TOLERANCES = [1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8, 1e-10]
-COLUMNS = (
-    "Rows × columns",
-    "Ours",
-    "Fastest peer",
-    "Its settings",
-    "Ratio",
-    "Ratio at our default `tol`",
-    "The same, float64",
-)
+EQUAL_COST = 1e-12
+TOLERANCES = [1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 3e-7, 1e-7, 3e-8, 1e-8, 3e-9, 1e-9, 1e-10]
+COLUMNS = ("Rows × columns", "Ours", "Fastest peer", "Its settings", "Ratio", "The same, float64")
 Solver = Callable[[Any, np.ndarray, list[float], float], list[tuple[np.ndarray, float]]]
 
 
@@ -84,45 +78,49 @@ def _limited(threads: int, work: Work) -> Any:
         return work()
 
 
-def contest(name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], *extra: str) -> None:
-    double = X.astype(np.float64)
+def _costs(X: Any, y: np.ndarray, l2s: list[float], found: Iterable[tuple[Any, Any]]) -> np.ndarray:
+    return np.array([
+        np.logaddexp(0, (1 - 2 * y) * (X @ w + b)).mean() + l2 / 2 * (w @ w)
+        for (w, b), l2 in zip(((np.asarray(w, float), float(b)) for w, b in found), l2s, strict=True)
+    ])  # fmt: skip
 
-    def costs(found: Iterable[tuple[Any, Any]]) -> np.ndarray:
-        return np.array([
-            np.logaddexp(0, (1 - 2 * y) * (double @ w + b)).mean() + l2 / 2 * (w @ w)
-            for (w, b), l2 in zip(((np.asarray(w, float), float(b)) for w, b in found), l2s, strict=True)
-        ])  # fmt: skip
 
-    def ours(X: Any, tol: float | None) -> list[tuple[Any, Any]]:
-        results = fit_path(X, y, l2s, tol=tol) if len(l2s) > 1 else [fit(X, y, l2=l2s[0], tol=tol)]
-        return [(result.unit.weight.detach(), result.unit.bias.detach()) for result in results]
+def ours(X: Any, y: np.ndarray, l2s: list[float]) -> list[tuple[Any, Any]]:
+    results = fit_path(X, y, l2s) if len(l2s) > 1 else [fit(X, y, l2=l2s[0])]
+    return [(result.unit.weight.detach(), result.unit.bias.detach()) for result in results]
 
-    optimum = costs(ours(double, None))
-    assert (costs(ours(X, None)) - optimum).max() < ACCURACY
-    our_tol = next(tol for tol in TOLERANCES if (costs(ours(X, tol)) - optimum).max() < ACCURACY)
+
+def fastest_peer(
+    X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], accuracy: float = ACCURACY
+) -> tuple[str, Work]:
+    """Its settings and its work, among those that come within `accuracy` of the optimal cost."""
+    single, double = X.astype(np.float32), X.astype(np.float64)
+    optimum = _costs(double, y, l2s, ours(double, y, l2s))
+    assert (_costs(double, y, l2s, ours(X, y, l2s)) - optimum).max() < accuracy
     finalists: list[tuple[float, str, Work]] = []
-    for (peer, solve), data in itertools.product(solvers.items(), (X, double)):
+    for (peer, solve), data in itertools.product(solvers.items(), (double, single)):
         for tol in TOLERANCES:
             work, found = partial(solve, data, y, l2s, tol), []
             try:
                 took = seconds(lambda: found.extend(work()))  # noqa: B023
             except np.linalg.LinAlgError:
                 break
-            excess = costs(found) - optimum
+            excess = _costs(double, y, l2s, found) - optimum
             assert excess.min() > -1e-9, f"{peer} found a lower cost"
             if took > min(finalists, default=(20,))[0] * 3 + 0.1:  # out of the race: tighter only takes longer
                 break
-            if excess.max() < ACCURACY:
+            if excess.max() < accuracy:
                 for threads in {1, torch.get_num_threads()}:
                     limited = partial(_limited, threads, work)
-                    finalists.append(
-                        (race(limited, rounds=1)[0], f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr.", limited)
-                    )
+                    settings = f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr."
+                    finalists.append((race(limited, rounds=1)[0], settings, limited))
                 break
-    _, settings, best = min(finalists, key=lambda finalist: finalist[0])
-    theirs, *mine = race(
-        best, partial(ours, X, our_tol), partial(ours, X, None), partial(ours, double, None), rounds=3, each=0.4
-    )
+    return min(finalists, key=lambda finalist: finalist[0])[1:]
+
+
+def contest(name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], *extra: str) -> None:
+    settings, best = fastest_peer(X, y, l2s, solvers)
+    theirs, *mine = race(best, *(partial(ours, each, y, l2s) for each in (X, X.astype(np.float64))), rounds=3, each=0.4)
     row(name, duration(mine[0]), duration(theirs), settings, *(ratio(theirs, time) for time in mine), *extra)
 
 
@@ -182,3 +180,54 @@ def sparse(device: torch.device) -> None:
     X = normalize(counts.multiply(np.log(m / (1 + counts.getnnz(0))) + 1).tocsr()).astype(np.float32)
     name = f"{m:,} × {n:,}, {X.nnz // m} a row, tf-idf"
     contest(name, X, _labels(X, random), [1 / m], peers("newton-cg", "liblinear", "lbfgs"))
+
+
+def text(device: torch.device) -> None:
+    """`fit` on real text: tf-idf of words and bigrams, in float64"""
+    header("Docstrings of", "C", "Ours", "Peer at equal J", "Its settings", "Ratio", "Ratio with the peer within 1e-6")
+    for packages in (("scipy", "sklearn"), ("pandas", "matplotlib"), ("sympy", "numpy")):
+        X, y = which_package(*packages)
+        for C in (1, 30, 1000):
+            l2s, solvers = [1 / (C * len(y))], peers("newton-cg", "liblinear", "lbfgs")
+            (settings, equal), (_, near) = (fastest_peer(X, y, l2s, solvers, each) for each in (EQUAL_COST, ACCURACY))
+            mine, *theirs = race(partial(ours, X, y, l2s), equal, near, rounds=3, each=0.4)
+            name = f"{' or '.join(packages)}, {X.shape[0]:,} × {X.shape[1]:,}"
+            row(name, C, duration(mine), duration(theirs[0]), settings, *(ratio(time, mine) for time in theirs))
+
+
+def one_hot(device: torch.device) -> None:
+    """`fit` on one-hot data with no penalty, against the same data with a baseline and no level of one class"""
+    header(
+        "Rows, levels",
+        "Plain",
+        "All levels kept",
+        "A level of one class",
+        "The baseline of one class",
+        "All kept, one of one class",
+    )
+    for m, levels, is_dense in (
+        (100_000, (50, 20, 10), True),
+        (100_000, (300, 30), False),
+        (60_000, (2000,), False),
+        (200_000, (12_000, 40), False),
+    ):
+        random = np.random.default_rng(0)
+        numbers, codes = random.standard_normal((m, 3)), [random.permutation(m) % count for count in levels]
+        dummies = [scipy.sparse.eye_array(count, format="csr")[code] for count, code in zip(levels, codes, strict=True)]
+        every, plain = (
+            scipy.sparse.hstack([*(part[:, first:] for part in dummies), numbers], "csr") for first in (0, 1)
+        )
+        y = 1.0 * (random.random(m) < expit(every @ random.normal(0, 0.3, every.shape[1])))
+        order = np.argsort(codes[0], kind="stable")
+        starts = np.searchsorted(codes[0][order], np.arange(levels[0]))
+        y[order[starts]], y[order[starts + 1]] = 0, 1  # both classes in every level
+        if is_dense:
+            every, plain = every.toarray(), plain.toarray()
+        one, baseline = (np.maximum(y, codes[0] == level) for level in (3, 0))
+        works = [
+            partial(fit, *data) for data in ((plain, y), (every, y), (plain, one), (plain, baseline), (every, one))
+        ]
+        assert [work().status for work in works] == ["converged"] * 2 + ["separated"] * 3
+        usual, *others = race(*works, rounds=3, each=0.3)
+        name = f"{m:,}, {' + '.join(f'{count:,}' for count in levels)}{', dense' * is_dense}"
+        row(name, duration(usual), *(f"{time / usual:.1f} times" for time in others))

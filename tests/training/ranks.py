@@ -22,12 +22,16 @@ def problems():
     order = np.argsort(y, kind="stable")
     X, y = X[order] + [1e6, 0], y[order]
     rare = np.arange(len(y)) >= len(y) - 3
+    levels = scipy.sparse.eye_array(8500, format="csr")[np.arange(len(y)) % 8500]
     return {
         "plain": (X, y, {}),
         "signed, by descent": (X, 2 * y - 1, {"solver": "gd"}),
         "dependent": (X[:, [0, 1, 1]], y, {}),
         "separated": (np.column_stack([X, rare]), y, {}),
         "completely separated": (np.column_stack([X, y]), y, {}),
+        "separated by the baseline": (np.column_stack([X, ~rare]), y, {}),
+        "an outlier": (np.vstack([X[:-1], [1e15, 0]]), y, {}),
+        "wide, separated": (scipy.sparse.hstack([X, levels[:, 1:]], "csr"), y, {}),
         "sparse": (scipy.sparse.csr_array(X), y, {"l2": 0.01}),
         "wide": (
             scipy.sparse.hstack([scipy.sparse.csr_array(X), scipy.sparse.eye_array(len(y))], "csr"),

@@ -9,13 +9,13 @@ import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import assert_near, base_data, coefficients, labels, newton
+from reference import assert_near, base_data, coefficients, ends_as, labels, newton
 from scipy.optimize import linprog
 from scipy.special import expit
 from scipy.stats import norm
 
 from torch_logcost import ConvergenceWarning, fit, fit_path, logistic_cost
-from torch_logcost.training import conditioner
+from torch_logcost.training.curvature import schedule
 
 X, y = base_data()
 OPTIMUM, COST = [0.931158, -1.025137, -0.524339], 0.527104
@@ -27,14 +27,6 @@ def assert_optimal(result, X, y, tolerance=1e-7, **options):
     assert result.status == "converged"
     assert result.cost == pytest.approx(cost, rel=1e-9)
     assert_near(result.unit(X), np.asarray(X, float) @ w + b, tolerance)
-
-
-def ends_as(status, *arguments, match=None, **options):
-    with pytest.warns(ConvergenceWarning, match=match or status):
-        result = fit(*arguments, **options)
-    assert result.status == status
-    assert np.isfinite([*coefficients(result), *result.history]).all()
-    return result
 
 
 @both_solvers
@@ -150,7 +142,7 @@ def test_the_status_agrees_with_a_linear_program(seed, rows, solver):
 
 
 def test_wide_data_builds_no_matrix(monkeypatch):
-    monkeypatch.setattr(conditioner, "Hessian", None)
+    monkeypatch.setattr(schedule, "Gram", None)
     random = np.random.default_rng(0)
     features, events = (random.standard_normal((60, 6000)) + random.standard_normal((60, 1)), random.random(60) < 0.5)
     row_space = np.linalg.svd(features, full_matrices=False)[2]
@@ -161,7 +153,7 @@ def test_wide_data_builds_no_matrix(monkeypatch):
 
 
 def test_separation_is_found_without_a_matrix(monkeypatch):
-    monkeypatch.setattr(conditioner, "MAX_MATRIX_COLUMNS", 0)
+    monkeypatch.setattr(schedule, "MAX_MATRIX_COLUMNS", 0)
     marked = np.isin(np.arange(len(y)), np.flatnonzero(y)[:9])
     assert_optimal(fit(X, y), X, y)
     for column in (marked, ~marked):
@@ -184,7 +176,7 @@ def test_too_large_a_rate_diverges(lr, l2):
 
 
 def test_a_search_that_finds_nothing_lower_stalls(monkeypatch):
-    monkeypatch.setattr("torch_logcost.training.steps.MAX_TRIALS", 0)
+    monkeypatch.setattr("torch_logcost.training.steps.line_search.MAX_TRIALS", 0)
     ends_as("stalled", X, y, match="No step lowers J")
 
 
@@ -279,6 +271,8 @@ def test_inference_against_the_textbook():
     assert found.std_errors.numpy() == pytest.approx(errors, rel=1e-7)
     assert found.p_values.numpy() == pytest.approx(2 * norm.sf(abs(z)), rel=1e-4, abs=0)
     assert found.upper.numpy() == pytest.approx((z + norm.ppf(0.95)) * errors, rel=1e-7)
+    assert found.lower.numpy() == pytest.approx((z - norm.ppf(0.95)) * errors, rel=1e-7)
+    assert found.z_values.numpy() == pytest.approx(z, rel=1e-7)
     for invalid, words in ((fit(X, y, l2=1), "penalty"), (pickle.loads(pickle.dumps(result)), "pickled")):
         with pytest.raises(ValueError, match=words):
             invalid.inference()

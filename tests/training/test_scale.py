@@ -10,7 +10,7 @@ from reference import base_data, coefficients, labels, run_python
 from sklearn.linear_model import LogisticRegression
 
 from torch_logcost import fit, fit_path
-from torch_logcost.training import examples
+from torch_logcost.training.data import blocks
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="memory is capped through Linux's RLIMIT_DATA")
 # The limit counts what a process allocates, and not the pages of a file that it maps to read.
@@ -41,14 +41,23 @@ def test_repeated_sparse_entries_add_up_and_stay_untouched():
     assert halves.nnz == 4 * len(X)
 
 
+def test_unsorted_columns_are_read_in_place(device):
+    X, y = base_data()
+    swapped = scipy.sparse.csr_array((X[:, ::-1].ravel(), np.tile([1, 0], len(X)), 2 * np.arange(len(X) + 1)))
+    found, expected = fit(swapped, y, device=device), fit(X, y)
+    assert coefficients(found) == pytest.approx(coefficients(expected), rel=1e-7)
+    assert torch.allclose(found.inference().std_errors, expected.inference().std_errors)
+    assert swapped.indices[:2].tolist() == [1, 0]
+
+
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array, lambda X: X.astype(">f8")])
 def test_streaming_in_small_blocks_gives_the_same_fit(device, monkeypatch, form):
     X, y = base_data(9000)
     weight = np.arange(9000) // 3000  # whole blocks without weight
     expected = fit(X, y, sample_weight=weight)
-    monkeypatch.setattr(examples, "VIEW_ROWS", 1000)
-    monkeypatch.setattr(examples, "CARD_SHARE", 0)
-    monkeypatch.setattr(examples, "COPY_BYTES", {"cpu": 40_000, "cuda": 40_000})
+    monkeypatch.setattr(blocks, "VIEW_ROWS", 1000)
+    monkeypatch.setattr(blocks, "CARD_SHARE", 0)
+    monkeypatch.setattr(blocks, "COPY_BYTES", {"cpu": 40_000, "cuda": 40_000})
     result = fit(form(X), 2 * y - 1, sample_weight=weight, device=device)
     assert coefficients(result) == pytest.approx(coefficients(expected), rel=1e-7)
     assert torch.allclose(result.inference().std_errors, expected.inference().std_errors)

@@ -70,5 +70,21 @@ class Backend(Protocol):
     def product(self, X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, transposed: bool) -> Tensor:
         """X − shift, with each entry squared and then transposed as asked, times the vector."""
 
+    def normal_product(
+        self, X: Tensor, weight: Tensor, w: Tensor, b: float, shift: Tensor | None, logits: Tensor | None
+    ) -> Tensor:
+        """Aᵀ·diag(weight)·A·(w, b) for A = (X − shift, 1): a Hessian's product with a vector. Fills `logits`."""
+
+    def reads_as_is(self, X: Tensor) -> bool:
+        """True only if no row of this CSR matrix holds a column twice, and the columns' order will do."""
+
     def add_gram(self, A: Tensor, out: Tensor) -> None:
         """Adds AᵀA to the upper triangle of `out`, and anything to the rest."""
+
+    def add_sparse_gram(
+        self, X: Tensor, shift: Tensor | None, weight: Tensor, scale: Tensor, places: Tensor, out: Tensor
+    ) -> None:
+        """Adds Aᵀ·diag(weight)·A to `out` on the host, for a CSR X and A = (X − shift, 1)·diag(scale).
+
+        `scale` and `places` are on the host too. A's column j goes to `places[j]`, or nowhere if that is −1.
+        """

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import formula
+from .._arrays import to_scipy
 from .contract import Batch, target_slack, working_dtype
 
 CHUNK_ENTRIES = 2**19
@@ -55,9 +56,9 @@ def shifted(X: Tensor, shift: Tensor | None, dtype: torch.dtype) -> Tensor:
     if shift is None:
         return X.to(dtype)
     if X.layout == torch.strided:
-        return X - shift
+        return X - shift if X.dtype != torch.bool else X.to(dtype).sub_(shift)
     X = X.to(dtype, copy=True)
-    X.values().sub_(shift[X.col_indices()])
+    X.values().sub_(shift.index_select(0, X.col_indices()))
     return X
 
 
@@ -116,5 +117,36 @@ def product(X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, tran
     return out
 
 
+def normal_product(
+    X: Tensor, weight: Tensor, w: Tensor, b: float, shift: Tensor | None, logits: Tensor | None
+) -> Tensor:
+    out = w.new_zeros(len(w) + 1)
+    for rows, chunk in _chunks(X, shift, w.dtype):
+        values = _times(chunk, w) + b
+        if logits is not None:
+            logits[rows] = values
+        out[:-1] += _times(chunk.t(), values.mul_(weight[rows]))
+        out[-1] += values.sum()
+    return out
+
+
+def reads_as_is(X: Tensor) -> bool:
+    """torch's operations need the columns in order, which this does not check."""
+    return False
+
+
 def add_gram(A: Tensor, out: Tensor) -> None:
     out.addmm_(A.T, A)
+
+
+def add_sparse_gram(
+    X: Tensor, shift: Tensor | None, weight: Tensor, scale: Tensor, places: Tensor, out: Tensor
+) -> None:
+    """In SciPy: torch's product of two sparse matrices is not offered on every device."""
+    from scipy import sparse
+
+    kept = (places >= 0).nonzero()[:, 0].numpy()
+    placing = sparse.csr_array((scale.numpy()[kept], (kept, places.numpy()[kept])), (len(places), len(out)))
+    ones = sparse.csr_array(weight.new_ones(len(weight), 1, device="cpu").numpy())
+    A = sparse.hstack([to_scipy(shifted(X, shift, torch.float64)), ones], "csr") @ placing
+    out += torch.from_numpy((A.T @ A.multiply(weight.cpu().numpy()[:, None])).toarray())

@@ -5,28 +5,36 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
-from .conditioner import Conditioner
-from .examples import Examples, is_narrow, resolve_device
-from .objective import Objective, penalised
+from .._arrays import Matrix, Vector
+from .curvature.schedule import WORTH_PASSES, Curvature
+from .data.blocks import RowBlocks, resolve_device
+from .data.centring import centred
+from .data.collectives import Collectives
+from .data.dataset import Dataset
+from .data.response import Response
+from .objective import Objective
+from .penalties import Ridge
 from .result import ConvergenceWarning, FitResult, conclude
-from .solver import Run, Settings, Status
-from .team import Team
+from .set_aside import Outcome, minimise
+from .solver import Settings, Status
+from .steps.row_space import RowSpace, suits
 
 MAX_ITER = {"auto": 2000, "gd": 10000}
 FLOAT32_TOL, FLOAT64_TOL = 1e-10, 1e-16
 
 
 def fit(
-    X: Any,
-    y: Any,
+    X: Matrix,
+    y: Vector,
     *,
     l2: float = 0.0,
-    sample_weight: Any = None,
+    sample_weight: Vector | None = None,
     bias: bool = True,
     solver: str = "auto",
     lr: float | None = None,
@@ -34,7 +42,7 @@ def fit(
     tol: float | None = None,
     device: torch.device | str | None = None,
     progress: bool = False,
-    group: Any = None,
+    group: "dist.ProcessGroup | None" = None,
 ) -> FitResult:
     """Minimises J(w, b) + (l2 / 2)·|w|², or warns and says why it could not.
 
@@ -43,61 +51,83 @@ def fit(
         y: (m,): 0/1, bool, −1/+1 or fractions.
         l2: the penalty, in the user's units; scikit-learn's C is 1 / (l2·m). The bias is never penalised.
         sample_weight: (m,), not negative. Whole numbers equal repeated rows.
-        solver: "auto" is preconditioned L-BFGS; "gd" is gradient descent on whitened features.
+        solver: "auto" is preconditioned L-BFGS, or Newton-CG on wide data; "gd" is preconditioned gradient descent.
         lr: the textbook fixed-step descent from zero on the raw features. It implies "gd".
         max_iter: the most steps; by default 2,000, or 10,000 for gradient descent.
-        tol: stop when J is within about tol·J of its minimum; by default 1e-16, or 1e-10 for float32 or half X.
+        tol: stop once J is proved to be within tol·J of its minimum; by default 1e-16, or 1e-10 for float32 or
+            half X. Where rounding puts that out of reach, 1e-9 serves.
         device: where to compute; by default, where X is. The unit comes back beside X.
         progress: show a progress bar on stderr.
         group: a torch.distributed process group. Each rank passes its own rows, and all get the same result.
     """
-    return _fit_each(X, y, [l2], sample_weight, bias, solver, lr, max_iter, tol, device, progress, group)[0]
+    options = _Options(
+        bias=bias, solver=solver, lr=lr, max_iter=max_iter, tol=tol, device=device, progress=progress, group=group
+    )
+    return _fit_each(X, y, sample_weight, [l2], options)[0]
 
 
 def fit_path(
-    X: Any,
-    y: Any,
+    X: Matrix,
+    y: Vector,
     l2s: Iterable[float],
     *,
-    sample_weight: Any = None,
+    sample_weight: Vector | None = None,
     bias: bool = True,
     solver: str = "auto",
     max_iter: int | None = None,
     tol: float | None = None,
     device: torch.device | str | None = None,
     progress: bool = False,
-    group: Any = None,
+    group: "dist.ProcessGroup | None" = None,
 ) -> list[FitResult]:
     """`fit` for each penalty, in the order of `l2s`. The fits share checks, Hessians and starting points."""
-    return _fit_each(X, y, list(l2s), sample_weight, bias, solver, None, max_iter, tol, device, progress, group)
+    options = _Options(
+        bias=bias, solver=solver, lr=None, max_iter=max_iter, tol=tol, device=device, progress=progress, group=group
+    )
+    return _fit_each(X, y, sample_weight, list(l2s), options)
+
+
+class _Options(NamedTuple):
+    bias: bool
+    solver: str
+    lr: float | None
+    max_iter: int | None
+    tol: float | None
+    device: torch.device | str | None
+    progress: bool
+    group: "dist.ProcessGroup | None"
 
 
 def _fit_each(
-    X: Any, y: Any, l2s: list[float], sample_weight: Any, bias: bool, solver: str, lr: float | None,
-    max_iter: int | None, tol: float | None, device: torch.device | str | None, progress: bool, group: Any,
-) -> list[FitResult]:  # fmt: skip
-    device = resolve_device(device, X)
-    team = Team(group, device)
-    examples: Examples
+    X: Matrix, y: Vector, sample_weight: Vector | None, l2s: list[float], options: _Options
+) -> list[FitResult]:
+    device = resolve_device(options.device, X)
+    ranks = Collectives(options.group, device)
+    blocks: RowBlocks
+    response: Response
 
     def prepare() -> dict[str, Any]:
-        nonlocal examples
-        examples = Examples(X, y, sample_weight, device)
+        nonlocal blocks, response
+        blocks = RowBlocks(X, device)
+        response = Response(y, sample_weight, blocks)
         return {
-            "number of columns": examples.columns,
-            "dtype of X": examples.dtype,
-            "sparseness of X": examples.is_sparse,
+            "number of columns": blocks.columns,
+            "dtype of X": blocks.dtype,
+            "sparseness of X": blocks.is_sparse,
             "kind of device": device.type,
-            "bias": bool(bias),
+            "bias": bool(options.bias),
             "l2": [_number("l2", l2) for l2 in l2s],
-            "settings": _settings(solver, lr, max_iter, tol, examples.dtype),
+            "settings": _settings(options, blocks.is_rounded),
         }
 
     # Overflow in a trial step is an outcome that the solver reads, not a fault to warn of.
-    with torch.no_grad(), np.errstate(all="ignore"), _progress_bar(progress and team.rank == 0) as report:
-        agreed = _agreed(team.gather(prepare))
-        runs = _solve(Objective(examples, team, agreed["bias"]), agreed["settings"], agreed["l2"], report)
-        results = {run.l2: conclude(run, list(X.columns) if hasattr(X, "columns") else None) for run in runs}
+    with torch.no_grad(), np.errstate(all="ignore"), _progress_bar(options.progress and ranks.rank == 0) as report:
+        agreed = _agreed(ranks.all_gather(prepare))
+        data, names = centred(blocks, response, ranks, agreed["bias"]), getattr(X, "columns", None)
+        results = {
+            penalty.l2: conclude(outcome, None if names is None else list(names))
+            for penalty, outcome in _solve(data, agreed["settings"], agreed["l2"], report)
+        }
     for result in results.values():
         if result.status != Status.CONVERGED:
             penalty = f" for l2 = {result.l2:g}" * (len(results) > 1)
@@ -108,18 +138,21 @@ def _fit_each(
 
 
 def _solve(
-    objective: Objective, settings: Settings, l2s: list[float], report: Callable[[float], object]
-) -> Iterator[Run]:
-    """From the largest penalty down, each run starting where the last one ended."""
-    theta, share = np.zeros(objective.columns + 1), min(objective.census.positive_share, 1 - 2.0**-53)
-    if objective.bias and settings.lr is None:
-        theta[-1] = math.log(share / (1 - share))
-    conditioner, point, previous = Conditioner(objective), objective.evaluate(theta, 0.0), 0.0
-    for l2 in sorted(set(l2s), reverse=True):
-        run = Run(conditioner, settings, l2, penalised(point, l2 - previous))
-        run.minimise(report)
-        yield run
-        point, previous = run.point, l2
+    data: Dataset, settings: Settings, l2s: list[float], report: Callable[[float], object]
+) -> Iterator[tuple[Ridge, Outcome]]:
+    """From the largest penalty down, each starting where the last one ended."""
+    bias, share = 0.0, min(data.response.positive_share, 1 - 2.0**-53)
+    if data.layout.has_bias and settings.lr is None:
+        bias = math.log(share / (1 - share))
+    curvature, before = Curvature(data), Ridge()
+    point = Objective(data, before).evaluate(data.layout.join(np.zeros(data.layout.columns), bias))
+    is_wide = settings.solver == "auto" and any(l2s) and suits(data) and curvature.matrix_price() > WORTH_PASSES
+    row_space = RowSpace(data) if is_wide else None
+    for penalty in map(Ridge, sorted(set(l2s), reverse=True)):
+        objective = Objective(data, penalty)
+        outcome = minimise(objective, curvature, settings, objective.repriced(point, before), report, row_space)
+        yield penalty, outcome
+        point, before = outcome.point, penalty
 
 
 def _number(name: str, value: Any) -> float:
@@ -128,7 +161,8 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _settings(solver: str, lr: float | None, max_iter: int | None, tol: float | None, dtype: torch.dtype) -> Settings:
+def _settings(options: _Options, is_rounded: bool) -> Settings:
+    solver, lr, max_iter, tol = options.solver, options.lr, options.max_iter, options.tol
     if solver not in MAX_ITER:
         raise ValueError(f"solver must be 'auto' or 'gd', but is {solver!r}")
     if lr is not None:
@@ -138,7 +172,7 @@ def _settings(solver: str, lr: float | None, max_iter: int | None, tol: float | 
     if max_iter is not None and not (isinstance(max_iter, Integral) and max_iter >= 0):
         raise ValueError(f"max_iter must be a whole number, 0 or more, but is {max_iter!r}")
     if tol is None:
-        tol = FLOAT32_TOL if is_narrow(dtype) else FLOAT64_TOL
+        tol = FLOAT32_TOL if is_rounded else FLOAT64_TOL
     return Settings(solver, lr, MAX_ITER[solver] if max_iter is None else int(max_iter), _number("tol", tol))
 
 

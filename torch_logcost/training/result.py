@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from ..modules import LogisticUnit
-from .examples import is_narrow
-from .flat import shortest_equivalent
-from .inference import Inference, Optimum, infer
-from .objective import Objective, dot
-from .solver import Run, Status
+from .data.dataset import Dataset
+from .diagnostics.covariance import Optimum, standard_errors
+from .diagnostics.rank import shortest_equivalent, support
+from .diagnostics.separation import enough_to_split
+from .inference import Inference, wald
+from .set_aside import Outcome
+from .solver import Status
 
 NAMES_SHOWN = 12
 FLOAT32_LOGIT_ERROR = 3e-5  # costs about 1e-10 in J
@@ -63,7 +65,10 @@ class FitResult:
         """
         if isinstance(self._optimum, str):
             raise ValueError(f"there are no valid standard errors: {self._optimum}")
-        return infer(self._optimum, self._estimates, level)
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, but is {level!r}")
+        layout = self._optimum.objective.data.layout
+        return wald(layout.bias_first(self._estimates), layout.bias_first(standard_errors(self._optimum)), level)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_optimum": "a copied or pickled result does not keep the data"}
@@ -77,60 +82,80 @@ class FitResult:
         )
 
 
-def conclude(run: Run, column_names: Sequence[str] | None) -> FitResult:
-    objective, n = run.objective, run.objective.columns
-    theta, dependence = run.point.theta + run.last_step, run.conditioner.dependence
-    constant, dependent = np.flatnonzero(objective.constant), np.empty(0, int)
-    if dependence is not None:
-        dependent = dependence.involved
-        theta = shortest_equivalent(objective, theta, dependence) if run.settings.lr is None else theta
-    estimates = np.append(theta[:-1], theta[-1] - dot(objective.shift, theta[:-1]))
-    undetermined = np.concatenate([constant, run.unbounded, dependent])
-    optimum: Optimum | str = Optimum(objective, run.point, run.conditioner.free, undetermined)
-    if run.l2:
+def conclude(outcome: Outcome, column_names: Sequence[str] | None) -> FitResult:
+    (data, penalty), null, theta = outcome.first.objective, outcome.first.null_space, outcome.point.theta
+    constant, dependent = np.flatnonzero(~data.is_variable), np.empty(0, int)
+    if null is not None:
+        dependent = null.involved(data)
+        theta = shortest_equivalent(data, theta, null) if outcome.settings.lr is None else theta
+    estimates, separating = data.design.to_user(theta), _separating(outcome, dependent)
+    optimum: Optimum | str = f"the fit ended as {outcome.ending}"
+    if penalty.biases_estimates:
         optimum = "a penalty biases the coefficients"
-    elif run.fully_separated or run.status not in (Status.CONVERGED, Status.SEPARATED):
-        optimum = f"the fit ended as {run.status}"
-    separating, dependent = (columns[columns < n].tolist() for columns in (run.unbounded, dependent))
+    elif outcome.ending == Status.CONVERGED:
+        last, undetermined = outcome.last, np.concatenate([constant, separating, dependent])
+        optimum = Optimum(last.objective, last.state.point, last.curvature.free, undetermined)
     return FitResult(
-        _unit(objective, estimates),
-        run.point.cost,
-        run.status,
-        len(run.history) - 1,
-        run.history,
-        run.l2,
-        separating,
-        dependent,
-        constant.tolist(),
-        _reason(run),
-        estimates,
-        optimum,
-        column_names,
+        unit=_unit(data, estimates),
+        cost=outcome.point.cost,
+        status=outcome.status,
+        iterations=len(outcome.history) - 1,
+        history=outcome.history,
+        l2=penalty.l2,
+        separating_columns=data.layout.columns_among(separating),
+        dependent_columns=data.layout.columns_among(dependent),
+        constant_columns=data.layout.columns_among(constant),
+        _reason=_reason(outcome),
+        _estimates=estimates,
+        _optimum=optimum,
+        column_names=column_names,
     )
 
 
-def _unit(objective: Objective, estimates: np.ndarray) -> LogisticUnit:
+def _separating(outcome: Outcome, dependent: np.ndarray) -> np.ndarray:
+    """The parameters that the separating directions change, and those that only separated rows held."""
+    data, rest = outcome.first.objective.data, outcome.last
+    if not outcome.separations:
+        return np.empty(0, int)
+    if outcome.ending == Status.SEPARATED:
+        return enough_to_split(data, outcome.point.theta)
+    loose = np.flatnonzero(data.is_variable & ~rest.objective.data.is_variable)
+    if rest.null_space is not None:
+        loose = np.union1d(loose, np.setdiff1d(rest.null_space.involved(rest.objective.data), dependent))
+    return np.union1d(loose, support(data, np.array([found.direction for found in outcome.separations])))
+
+
+def _unit(data: Dataset, estimates: np.ndarray) -> LogisticUnit:
     """A unit beside X. It is float32 for float32 or half X, unless that would spoil the logits."""
-    examples, sizes = objective.examples, np.abs(objective.shift) + np.sqrt(objective.mean_square)
-    rounding = 2.0**-24 * np.sqrt(np.square(estimates[:-1] * sizes).sum())
-    single = (is_narrow(examples.dtype) and rounding < FLOAT32_LOGIT_ERROR) or examples.home.type not in ("cpu", "cuda")
+    layout, home = data.layout, data.X.home
+    is_single = home.type not in ("cpu", "cuda")
+    if data.X.is_rounded:
+        terms = layout.weights(estimates) * (np.abs(data.design.shift) + np.sqrt(layout.weights(data.mean_square)))
+        is_single |= bool(2.0**-24 * np.sqrt(np.square(terms).sum()) < FLOAT32_LOGIT_ERROR)
     with torch.inference_mode(False):
-        values = torch.tensor(estimates, dtype=torch.float32 if single else torch.float64, device=examples.home)
-        return LogisticUnit.from_parameters(values[:-1].clone(), values[-1].clone() if objective.bias else None)
+        weight, bias = (
+            torch.tensor(part(estimates), dtype=torch.float32 if is_single else torch.float64, device=home)
+            for part in (layout.weights, layout.bias)
+        )
+        return LogisticUnit.from_parameters(weight, bias if layout.has_bias else None)
 
 
-def _reason(run: Run) -> str:
-    settings = run.settings
-    match run.status:
-        case Status.CONVERGED:
-            return "J is at its minimum."
-        case Status.SEPARATED:
-            extent, rest = (
-                ("The classes are completely separated", "no coefficient has a finite best value")
-                if run.fully_separated
-                else ("Some rows are perfectly predicted", "those coefficients have no finite best value")
-            )
-            return f"{extent} by {{columns}}, so {rest}. Set l2 above 0, or drop columns that give the label away."
+def _reason(outcome: Outcome) -> str:
+    if not outcome.separations:
+        return _ending(outcome)
+    extent, rest = (
+        ("The classes are completely separated", "no coefficient has a finite best value")
+        if outcome.ending == Status.SEPARATED
+        else ("Some rows are perfectly predicted", "those coefficients have no finite best value")
+    )
+    reason = f"{extent} by {{columns}}, so {rest}. Set l2 above 0, or drop columns that give the label away."
+    is_finished = outcome.ending in (Status.CONVERGED, Status.SEPARATED)
+    return reason if is_finished else f"{reason} The other coefficients are not final. {_ending(outcome)}"
+
+
+def _ending(outcome: Outcome) -> str:
+    settings, gap = outcome.settings, outcome.last.state.gap
+    match outcome.ending:
         case Status.DIVERGED:
             return (
                 f"J rose instead of falling: the learning rate lr = {settings.lr:g} is too large. "
@@ -140,7 +165,9 @@ def _reason(run: Run) -> str:
             advice = "leave lr out" if settings.lr else "use solver auto" if settings.solver == "gd" else "raise l2"
             return f"J was still falling after max_iter = {settings.max_iter} steps. Raise max_iter, or {advice}."
         case Status.STALLED:
+            doubt = f"may be {gap:.1g} above its minimum" if gap < outcome.point.cost else "may be far from its minimum"
             return (
-                f"No step lowers J, which may be {run.gap:.1g} above its minimum. "
-                "Drop nearly dependent columns, or raise l2 or tol."
+                f"No step lowers J, which {doubt}. "
+                "Look for fill values, huge offsets and nearly dependent columns, or raise l2."
             )
+    return "J is at its minimum."

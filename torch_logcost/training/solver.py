@@ -1,30 +1,38 @@
-"""The one loop that every solver runs, with the one rule that stops it."""
+"""The one loop that every solver runs. Estimates steer it, and only a duality gap lets it say "converged"."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from . import separation
-from .conditioner import Conditioner
-from .metrics import FullMetric
-from .objective import Objective, Point, dot
-from .steps import COST_NOISE, Directions, line_search
+from .curvature.preconditioners import Diagonal
+from .curvature.schedule import Curvature
+from .data.layout import dot
+from .diagnostics.certificate import NEAR_MISS, SETTLED_MOVE, certify
+from .diagnostics.rank import CANCELS, CANCELS_IN_FLOAT32, NullSpace, null_space
+from .objective import Objective, Point
+from .state import State
+from .steps.fixed_step import FixedStep
+from .steps.lbfgs import GradientDescent, Lbfgs
+from .steps.line_search import COST_NOISE
+from .steps.newton_cg import NewtonCG
+from .steps.rule import StepRule
 
-MEMORY = 10
-GD_STEPS_PER_METRIC = 50
-# Gaps, as shares of J.
-FREE_STEP_GAP = 1e-9  # below this, a last step is taken without a pass to confirm it
-SEPARATION_GAP = 1e-12  # below this, a step that still moves a logit is suspect
-BLIND_TOL = 1e-18  # how far to go on where only drift can show separation
-DOUBTS = 3
-DIVERGED_RISES = 50
+# Gaps, as shares of the cost.
+ROUNDING_GAP = 1e-9  # counts as converged where rounding keeps a smaller tol out of reach
+LEAST_TOL = 1e-26
+SLOW_GAP = 1e-2  # below this, slow progress suggests rows that run away
+# A proof is tried this far inside the tolerance, so that the first try nearly always succeeds.
+MARGIN = 3.0
+SLOW_RATE, SLOW_STEPS = 0.11, 3  # a Newton step down an exponential tail leaves at least 1 / e² of the estimate
+MAX_CAREFUL_STEPS = 300
 
 
 class Status(StrEnum):
+    """How a fit ended. Each equals its value as a string."""
+
     CONVERGED = "converged"
     MAX_ITER = "max_iter"
     SEPARATED = "separated"
@@ -42,161 +50,182 @@ class Settings(NamedTuple):
     tol: float
 
 
-@dataclass
-class Run:
-    """Minimises the objective for one penalty. `minimise` leaves its findings in the fields."""
+class Doubt(NamedTuple):
+    """A pause: a few rows may be separated, or hide the minimum. `step` is likely to move them."""
 
-    conditioner: Conditioner
-    settings: Settings
-    l2: float
-    point: Point
-    history: list[float] = field(default_factory=list)
-    status: Status = Status.MAX_ITER
-    gap: float = math.inf  # the estimated height of J above its minimum
-    unbounded: np.ndarray = field(default_factory=lambda: np.empty(0, int))
-    fully_separated: bool = False
-    last_step: np.ndarray | float = 0.0  # too small to be worth another pass
+    step: np.ndarray
+    after_proof: bool  # that failed; else the doubt comes from slow progress
 
-    @property
-    def objective(self) -> Objective:
-        return self.conditioner.objective
 
-    def minimise(self, report: Callable[[float], object]) -> None:
-        self.history.append(self.point.cost)
-        self.conditioner.begin(self.point.theta, self.l2)
-        self._best, self._rises, self._doubts = self.point, 0, 0
-        self._anchor: np.ndarray | None = None  # where J first stopped falling
+class Solver:
+    """Minimises one objective. After a `Doubt`, `run` may be called again to go on."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        curvature: Curvature,
+        settings: Settings,
+        point: Point,
+        report: Callable[[float], object],
+    ) -> None:
+        self.objective, self.curvature, self.settings, self._report = objective, curvature, settings, report
+        self.state = State(point, history=[point.cost], lowest=point)
+        self.null_space = self._begin()
         self._restart()
-        while (status := self._iterate()) is None:
-            report(self.point.cost)
-        if self._is_blind and status not in (Status.SEPARATED, Status.DIVERGED) and self._shows_separation():
-            status = Status.SEPARATED
-        if status == Status.DIVERGED:
-            self.point = self._best
-        self.status = status
 
-    @property
-    def _is_blind(self) -> bool:
-        """Whether the minimum may be at infinity, with no Hessian to tell."""
-        return self.l2 == 0 and not isinstance(self.conditioner.metric, FullMetric)
+    def run(self) -> Status | Doubt:
+        while (verdict := self._check_divergence() or self._prove() or self._doubt() or self._check_steps()) is None:
+            self._renew_preconditioner()
+            self._step()
+        return verdict
+
+    def jump_to(self, point: Point) -> None:
+        """Goes on from a lower point that was found some other way."""
+        self._move(point)
+        self.state.is_careful = False
+        self._rebuild()
+
+    def tolerated_gap(self) -> float:
+        rounding = min(ROUNDING_GAP, 64 * self.curvature.preconditioner.looseness * self.curvature.preconditioner.noise)
+        return (max(self.settings.tol, LEAST_TOL) + rounding) * self.state.point.cost
+
+    def _begin(self) -> NullSpace | None:
+        """Builds the first preconditioner. Where the minimum may not be unique, it holds dependent columns fixed."""
+        (data, penalty), curvature, theta, null = self.objective, self.curvature, self.state.point.theta, None
+        if not penalty.guarantees_minimum and curvature.affords_matrix():
+            if curvature.begin_if_full_rank(theta):
+                return None
+            null = null_space(data, curvature.free, CANCELS_IN_FLOAT32 if data.X.is_rounded else CANCELS)
+            curvature.hold_fixed(null.pivots)
+        curvature.begin(theta, penalty)
+        return null if null and len(null.pivots) else None
+
+    def _choose_rule(self) -> StepRule:
+        if self.settings.lr is not None:
+            return FixedStep(self.objective, self.curvature, self.settings.lr)
+        if self.settings.solver == "gd" and not self.state.is_careful:
+            return GradientDescent(self.objective, self.curvature)
+        # L-BFGS takes fewer passes while the going is easy, but it also sweeps θ some sixty times a step.
+        data = self.objective.data
+        is_hard = self.state.is_careful or self.curvature.has_outlived_diagonal()
+        if isinstance(self.curvature.preconditioner, Diagonal) and (is_hard or data.entries < 30 * data.layout.size):
+            return NewtonCG(self.objective, self.curvature)
+        return Lbfgs(self.objective, self.curvature)
 
     def _restart(self) -> None:
-        metric = self.conditioner.metric
-        self._directions = Directions(MEMORY if self.settings.solver == "auto" else 0, 1 / metric.crowding)
-        self._gradient = metric.whiten(self.point.gradient)
-        self._last_gap = math.inf
+        """After a change of preconditioner."""
+        self._rule = self._choose_rule()
+        self.state.looseness = self.curvature.preconditioner.looseness
+        self._estimate()
+        self.state.rate = 0.0
 
-    def _refresh(self) -> None:
-        self.conditioner.refresh(self.point.theta)
+    def _rebuild(self) -> None:
+        self.curvature.rebuild(self.state.point.theta, self.objective.penalty, exact=self.state.is_careful)
         self._restart()
 
-    def _iterate(self) -> Status | None:
-        """One step, or one change of metric, or the reason to stop."""
-        conditioner, point, settings = self.conditioner, self.point, self.settings
-        metric, census, is_fresh = conditioner.metric, self.objective.census, conditioner.age == 0
-        direction = self._directions.propose(self._gradient)
-        self.gap = max(dot(self._gradient, self._gradient), -dot(self._gradient, direction)) / 2
-        noise = metric.noise(point.theta)
-        target = (min(settings.tol, BLIND_TOL) if self._is_blind else settings.tol) * point.cost + noise
-        may_run_away = self.l2 == 0 and self.gap <= SEPARATION_GAP * point.cost + noise
-        if may_run_away and self._anchor is None:
-            self._anchor = point.theta
+    def _estimate(self) -> None:
+        state = self.state
+        state.newton_step = -self.curvature.preconditioner.solve(state.point.gradient)
+        before, state.estimate = state.estimate, abs(dot(state.point.gradient, state.newton_step)) / 2
+        state.rate_before, state.rate = state.rate, state.estimate / before if before else 1.0
+        state.goal = self.tolerated_gap() / (MARGIN * state.looseness)
 
-        # Below this cost no row can be on the wrong side.
-        if self.l2 == 0 and point.cost * census.mass < math.log(2) * census.lightest and self._splits_all_rows():
-            return Status.SEPARATED
-        if self.gap <= target or (may_run_away and (is_fresh or self._doubts)):
-            if isinstance(metric, FullMetric) and not metric.holds(point.theta, metric.unwhiten(-self._gradient)):
-                if not is_fresh:
-                    self._refresh()
-                    return None
-                if may_run_away and (status := self._judge_running_logits(metric, target)):
-                    return status
-            elif self.gap <= target:
-                if settings.lr is None and self.gap <= FREE_STEP_GAP * point.cost:
-                    self.last_step = metric.unwhiten(direction)
-                return Status.CONVERGED
-        elif not is_fresh and self._wants_new_metric(target):
-            self._refresh()
-            return None
-        if len(self.history) > settings.max_iter:
-            return Status.DIVERGED if settings.lr and self._rose_lately() else Status.MAX_ITER
-        self._last_gap = self.gap
-        return self._search(direction) if settings.lr is None else self._textbook_step(settings.lr)
+    def _renew_preconditioner(self) -> None:
+        if not self.curvature.is_fresh(self.state.point.theta) and self._rule.wants_preconditioner(self.state):
+            self._rebuild()
 
-    def _wants_new_metric(self, target: float) -> bool:
-        conditioner, settings = self.conditioner, self.settings
-        if settings.lr is not None or not conditioner.is_due():
-            return False
-        if settings.solver == "gd":
-            return conditioner.age >= GD_STEPS_PER_METRIC
-        # Is progress slower than a new metric would make it, and the rest of the way dearer than building one?
-        rate = min(self.gap / self._last_gap, 1) if self._last_gap else 1
-        is_slow = rate > min(0.25, 3 * conditioner.fresh_rate())
-        return is_slow and self.gap * rate ** (min(conditioner.matrix_price(), 10) + 1) > target
-
-    def _judge_running_logits(self, metric: FullMetric, target: float) -> Status | None:
-        """Newton steps go on moving some logits although J no longer falls. Do they ever stop?"""
-        self._doubts += 1
-        if self._doubts % DOUBTS or not (
-            flat := separation.held_by_saturated_rows(metric.hessian, self.point.theta, self.gap)
-        ):
-            return None
-        if separation.can_run_away(metric.hessian.sample, self.point.theta, flat):
-            self.unbounded = flat.involved
-            return Status.SEPARATED
-        # They stop, but perhaps where float64 can no longer see the rows that stop them.
-        return Status.CONVERGED if self.gap <= target and self._doubts >= 5 * DOUBTS else None
-
-    def _splits_all_rows(self) -> bool:
-        self.fully_separated = separation.splits_all_rows(self.objective, self.point.theta)
-        if self.fully_separated:
-            self.unbounded = separation.enough_to_split(self.objective, self.point.theta)
-        return self.fully_separated
-
-    def _shows_separation(self) -> bool:
-        if not self._splits_all_rows():
-            self.unbounded = separation.one_sided_columns(self.objective)
-        if not len(self.unbounded) and self._anchor is not None:
-            self.unbounded = separation.drifting_columns(self.objective, self.point.theta - self._anchor)
-        return len(self.unbounded) > 0
-
-    def _evaluate(self, theta: np.ndarray) -> Point:
-        self.conditioner.age += 1
-        return self.objective.evaluate(theta, self.l2)
+    def _step(self) -> None:
+        if (point := self._rule.step(self.state)) is None:
+            self.state.idle_steps = math.inf
+            return
+        self._move(point)
+        if self.state.is_careful:
+            self.state.careful_steps += 1
+            self._rebuild()
 
     def _move(self, point: Point) -> None:
-        self.point, self._gradient = point, self.conditioner.metric.whiten(point.gradient)
-        self.history.append(point.cost)
+        state, before = self.state, self.state.point
+        state.point, state.last_step, state.exact_step = point, point.theta - before.theta, None
+        state.history.append(point.cost)
+        self._estimate()
+        has_gained = point.cost < state.lowest.cost * (1 - 1e-14) or state.estimate < 0.8 * state.least_estimate
+        state.idle_steps = 0 if has_gained else state.idle_steps + 1
+        state.slow_steps = (
+            state.slow_steps + 1 if state.rate > SLOW_RATE and state.estimate < SLOW_GAP * point.cost else 0
+        )
+        state.rises += point.cost > before.cost * (1 + COST_NOISE)
+        state.lowest = min(state.lowest, point, key=lambda candidate: candidate.cost)
+        state.least_estimate = min(state.least_estimate, state.estimate)
+        self._report(point.cost)
 
-    def _search(self, direction: np.ndarray) -> Status | None:
-        was_fresh, before = self.conditioner.age == 0, self._gradient
-        if not self.point.theta[:-1].any():
-            # From zero weights the decrement is R², and 1 / (1 − R²) stretches the step to Fisher's discriminant.
-            direction = direction / (1 - min(2 * self.gap, 0.8))
-        found = line_search(self._evaluate, self.point, self.conditioner.metric.unwhiten(direction))
-        if found is None or np.array_equal(found[0].theta, self.point.theta):
-            if was_fresh:
-                return Status.STALLED
-            self._refresh()
-        else:
-            self._move(found[0])
-            self._directions.learn(found[1] * direction, self._gradient - before)
-        return None
+    def _check_divergence(self) -> Status | None:
+        if not self._rule.has_diverged(self.state, is_last_step=self.state.steps >= self.settings.max_iter):
+            return None
+        self.state.point = self.state.lowest
+        return Status.DIVERGED
 
-    def _textbook_step(self, lr: float) -> Status | None:
-        """w ← w − lr·∂J/∂w and b ← b − lr·∂J/∂b, in the user's own units."""
-        objective, before = self.objective, self.point
-        in_bias = before.gradient[-1] * objective.bias
-        in_weights = before.gradient[:-1] + objective.shift * in_bias
-        point = self._evaluate(before.theta - lr * np.append(in_weights, in_bias + dot(objective.shift, in_weights)))
-        if not point.cost < 1e100:
-            return Status.DIVERGED
-        self._move(point)
-        self._rises += point.cost > before.cost * (1 + COST_NOISE)
-        self._best = min(self._best, point, key=lambda candidate: candidate.cost)
-        return Status.DIVERGED if self._rises >= DIVERGED_RISES else None
+    def _check_steps(self) -> Status | None:
+        return Status.MAX_ITER if self.state.steps >= self.settings.max_iter else None
 
-    def _rose_lately(self) -> bool:
-        recent = np.array(self.history[-10:])
-        return bool((recent[1:] > recent[:-1] * (1 + COST_NOISE)).any()) or recent[-1] > self.history[0]
+    def _prove(self) -> Status | Doubt | None:
+        """Tries for a proof when one is in reach. Each failure calls for a better preconditioner."""
+        state = self.state
+        is_stuck = state.idle_steps >= self._rule.patience
+        if state.estimate > state.goal and not (is_stuck or state.is_careful):
+            return None
+        gap, state.exact_step, largest_move = certify(self.objective, self.curvature, state.point, self.tolerated_gap())
+        state.gap, is_last_resort = gap, is_stuck and state.is_careful
+        unsettled = largest_move / max(SETTLED_MOVE, 100 * math.sqrt(self.settings.tol))
+        shortfall = max(gap / self.tolerated_gap(), unsettled**2) if state.point.cost else math.inf
+        if shortfall <= 1 or (is_last_resort and gap <= max(ROUNDING_GAP, self.settings.tol) * state.point.cost):
+            return Status.CONVERGED
+        if shortfall <= NEAR_MISS and not (is_stuck or state.is_careful):
+            state.looseness = max(2 * state.looseness, shortfall * self.tolerated_gap() / (state.estimate or math.inf))
+            return None
+        if self.settings.lr is not None and (state.is_careful or self.curvature.is_fresh(state.point.theta)):
+            state.looseness *= 16
+            return self._pause(state.exact_step)
+        if not self.curvature.is_fresh(state.point.theta):
+            self._rebuild()
+            self._reset_progress()
+            return self._prove()
+        if not state.is_careful:
+            return self._pause(state.exact_step) or self._become_careful()
+        # Rows far out on a tail take one step for each unit of logit, with no visible gain.
+        is_on_the_way = gap == math.inf and state.exact_step is not None and state.idle_steps < math.inf
+        if state.careful_steps >= MAX_CAREFUL_STEPS or (is_stuck and not is_on_the_way):
+            return Status.STALLED
+        return self._pause(state.exact_step) if gap == math.inf else None
+
+    def _reset_progress(self) -> None:
+        self.state.exact_step = None
+        if self.state.estimate > ROUNDING_GAP * self.state.point.cost:
+            self.state.idle_steps, self.state.least_estimate = 0, self.state.estimate
+
+    def _become_careful(self) -> Status | Doubt | None:
+        self.state.is_careful = True
+        self._rebuild()
+        self.state.idle_steps, self.state.least_estimate, self.state.exact_step = 0, self.state.estimate, None
+        return self._prove()
+
+    def _doubt(self) -> Doubt | None:
+        """Without a penalty, looks for separation long before J has stopped falling."""
+        state, (data, penalty) = self.state, self.objective
+        if penalty.guarantees_minimum:
+            return None
+        # Below this cost no row can be on the wrong side.
+        if state.point.cost * data.response.weight_sum < math.log(2) * data.response.least_weight:
+            return self._pause(state.point.theta, after_proof=False)
+        return (
+            self._pause(state.last_step, after_proof=False)
+            if state.slow_steps >= SLOW_STEPS and self.settings.lr is None
+            else None
+        )
+
+    def _pause(self, step: np.ndarray | None, after_proof: bool = True) -> Doubt | None:
+        """Doubts are dear to look into, so they come ever more rarely."""
+        state = self.state
+        if state.steps < state.next_doubt:
+            return None
+        state.next_doubt = state.steps + 1 + state.steps // 3
+        return Doubt(state.newton_step if step is None else step, after_proof)

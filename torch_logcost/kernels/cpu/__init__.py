@@ -3,11 +3,23 @@
 from numba import config
 
 from .elementwise import add_up, elementwise, rescale
-from .gram import add_gram
+from .gram import add_gram, add_sparse_gram
 from .jit.memory import HAS_FLOAT16
-from .linear import linear, product
+from .linear import linear, normal_product, product
+from .sparse_checks import reads_as_is
 
-__all__ = ["add_gram", "add_up", "elementwise", "is_usable", "linear", "product", "rescale"]
+__all__ = [
+    "add_gram",
+    "add_sparse_gram",
+    "add_up",
+    "elementwise",
+    "is_usable",
+    "linear",
+    "normal_product",
+    "product",
+    "reads_as_is",
+    "rescale",
+]
 
 
 def is_usable() -> bool:

@@ -24,6 +24,14 @@ def _rows_of(task: int, plan: Any) -> range:
     return range(task * plan.task_rows, min((task + 1) * plan.task_rows, plan.rows), plan.block_rows)
 
 
+@inline
+def _clear(sums: Any, size: int) -> None:
+    """By the task that will add to them, so that they start in its own cache."""
+    if sums is not None:
+        for i in range(size):
+            sums[i] = 0
+
+
 @Kernel
 def _linear(
     task: int,
@@ -41,6 +49,7 @@ def _linear(
     like = repeat(register(w), 2)
     block = scratch(w, MAX_BLOCK)
     gradient = advance(gradients, task * (X.columns + 1))
+    _clear(gradient, X.columns + 1)
     result = 0.0
     for start in _rows_of(task, plan):
         count = min(plan.block_rows, plan.rows - start)
@@ -65,6 +74,30 @@ def _linear(
 
 
 @Kernel
+def _normal_product(
+    task: int, plan: Any, X: Any, weight: Any, w: Any, b: float, shift: Any, logits: Any, out: Any
+) -> float:
+    like = register(w)
+    block, sums = scratch(w, MAX_BLOCK), advance(out, task * (X.columns + 1))
+    _clear(sums, X.columns + 1)
+    for start in _rows_of(task, plan):
+        count = min(plan.block_rows, plan.rows - start)
+        for i in range(0, count, length(like)):
+            store(block, i, MAX_BLOCK, like + b)
+        times(X, start, count, shift, Sweep(False, 0, HEIGHT // 2), w, block)
+        bias_sums = like
+        for i in range(0, count, length(like)):
+            values = load(block, i, count - i, like)
+            store(logits, start + i, count - i, values)
+            values = values * load(weight, start + i, count - i, like)
+            bias_sums += values
+            store(block, i, MAX_BLOCK, values)
+        times_transposed(X, start, count, shift, Sweep(False, HEIGHT // 2, HEIGHT), block, sums)
+        sums[X.columns] += total(bias_sums)
+    return 0.0
+
+
+@Kernel
 def _row_products(task: int, plan: Any, X: Any, shift: Any, squared: int, vector: Any, out: Any) -> float:
     for start in _rows_of(task, plan):
         times(
@@ -82,6 +115,7 @@ def _row_products(task: int, plan: Any, X: Any, shift: Any, squared: int, vector
 @Kernel
 def _column_products(task: int, plan: Any, X: Any, shift: Any, squared: int, vector: Any, out: Any) -> float:
     sums = advance(out, task * X.columns)
+    _clear(sums, X.columns)
     for start in _rows_of(task, plan):
         count = min(plan.block_rows, plan.rows - start)
         times_transposed(X, start, count, shift, Sweep(squared == 1, 0, HEIGHT), advance(vector, start), sums)
@@ -97,7 +131,8 @@ class _Plan(NamedTuple):
 @functools.lru_cache(64)
 def _split(m: int, n: int, entries: int, block_rows: int) -> tuple[int, _Plan]:
     """Tasks in a power of two, which threads share evenly. Each has a gradient of its own to outweigh."""
-    wanted = max(1, min(MAX_TASKS, (entries + 16 * m) // max(TASK_ENTRIES, 48 * n)))
+    work = entries + 16 * m
+    wanted = max(1, min(MAX_TASKS, work // max(TASK_ENTRIES, 48 * n)), min(2, work // max(TASK_ENTRIES, n)))
     task_rows = -(-m // (1 << wanted.bit_length() - 1))
     block_rows = min(block_rows, -(-max(task_rows, 1) // 8) * 8)
     task_rows = max(1, -(-task_rows // block_rows)) * block_rows
@@ -124,7 +159,7 @@ def linear(
     matrix, entries, block_rows = described
     m, n = X.shape
     tasks, plan = _split(m, n, entries, block_rows)
-    gradients = w.new_zeros(tasks * (n + 1), dtype=torch.float64) if differentiate else None
+    gradients = w.new_empty(tasks * (n + 1), dtype=torch.float64) if differentiate else None
     slack = target_slack(y.dtype, w.dtype)
     result = _linear(
         tasks,
@@ -142,10 +177,25 @@ def linear(
     return result, None if gradients is None else _add_tasks(gradients, tasks, n + 1)
 
 
+def normal_product(
+    X: Tensor, weight: Tensor, w: Tensor, b: float, shift: Tensor | None, logits: Tensor | None
+) -> Tensor:
+    described = describe(X)
+    if described is None:
+        return torch_ops.normal_product(X, weight, w, b, shift, logits)
+    (matrix, entries, block_rows), (m, n) = described, X.shape
+    tasks, plan = _split(m, n, entries, block_rows)
+    out = w.new_empty(tasks * (n + 1))
+    _normal_product(tasks, plan, matrix, _flat(weight), _flat(w), b, shift, logits, out)
+    return _add_tasks(out, tasks, n + 1)
+
+
 def _add_tasks(partial: Tensor, tasks: int, size: int) -> Tensor:
     """In NumPy, whose order of addition does not depend on the thread count."""
     if tasks == 1:
         return partial
+    if tasks == 2:  # long sums come in twos
+        return partial[:size].add_(partial[size:])
     with np.errstate(all="ignore"):
         return torch.from_numpy(partial.numpy().reshape(tasks, size).sum(0))
 
@@ -156,7 +206,7 @@ def product(X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, tran
         return torch_ops.product(X, shift, vector, squared, transposed)
     (matrix, entries, block_rows), (m, n) = described, X.shape
     tasks, plan = _split(m, n, entries, block_rows)
-    out = vector.new_zeros(tasks * n if transposed else m)
+    out = vector.new_empty(tasks * n) if transposed else vector.new_zeros(m)
     (_column_products if transposed else _row_products)(
         tasks, plan, matrix, shift, int(squared), vector.contiguous(), out
     )

@@ -123,7 +123,7 @@ class ColumnMajor(NamedTuple):
 
 
 @inline
-def _stored(X: Any, k: int, shift: Any, squared: bool) -> float:
+def stored(X: Any, k: int, shift: Any, squared: bool) -> float:
     entry = np.float64(X.data[k])
     if shift is not None:
         entry -= shift[X.indices[k]]
@@ -134,7 +134,7 @@ def _stored(X: Any, k: int, shift: Any, squared: bool) -> float:
 def _sparse_dot(X: Any, row: int, shift: Any, squared: bool, vector: Any) -> float:
     result = 0.0
     for k in range(X.starts[row], X.starts[row + 1]):
-        result += _stored(X, k, shift, squared) * vector[X.indices[k]]
+        result += stored(X, k, shift, squared) * vector[X.indices[k]]
     return result
 
 
@@ -152,7 +152,7 @@ class Csr(NamedTuple):
         for row in range(count):
             factor = vector[row]
             for k in range(X.starts[start + row], X.starts[start + row + 1]):
-                out[X.indices[k]] += _stored(X, k, shift, sweep.squared) * factor
+                out[X.indices[k]] += stored(X, k, shift, sweep.squared) * factor
 
 
 def _by_format(method: str) -> Any:

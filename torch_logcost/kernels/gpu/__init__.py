@@ -5,11 +5,22 @@ import shutil
 
 import torch
 
-from ..torch_ops import add_gram, add_up, product
+from ..torch_ops import add_gram, add_sparse_gram, add_up, normal_product, product, reads_as_is
 from .elementwise import elementwise, rescale
 from .linear import linear
 
-__all__ = ["add_gram", "add_up", "elementwise", "is_usable", "linear", "product", "rescale"]
+__all__ = [
+    "add_gram",
+    "add_sparse_gram",
+    "add_up",
+    "elementwise",
+    "is_usable",
+    "linear",
+    "normal_product",
+    "product",
+    "reads_as_is",
+    "rescale",
+]
 
 
 def is_usable() -> bool:

@@ -12,11 +12,12 @@ import torch.distributed as dist
 Value = TypeVar("Value")
 
 
-class Team:
-    def __init__(self, group: Any, device: torch.device) -> None:
-        # Results keep their team. A group that they kept alive past its destruction would abort at exit.
+class Collectives:
+    def __init__(self, group: "dist.ProcessGroup | None", device: torch.device) -> None:
+        # Results keep this object. A group that they kept alive past its destruction would abort at exit.
         self._reference = None if group is None else weakref.ref(group)
         self.rank = 0 if group is None else dist.get_rank(group)
+        self.is_alone = group is None
         self._device = torch.device("cpu")
         if group is not None and dist.get_backend(group) == "nccl":
             self._device = device if device.type == "cuda" else torch.device("cuda")
@@ -29,15 +30,16 @@ class Team:
             raise RuntimeError("the process group of this fit has been destroyed")
         return group
 
-    def add(self, values: np.ndarray) -> np.ndarray:
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
         return self._exchange(values, lambda tensor: dist.all_reduce(tensor, group=self._group))
 
-    def agree(self, values: np.ndarray) -> np.ndarray:
+    def broadcast(self, values: np.ndarray) -> np.ndarray:
         """The first rank's values. Ranks that round differently would otherwise branch apart, and hang."""
         return self._exchange(values, lambda tensor: dist.broadcast(tensor, group_src=0, group=self._group))
 
-    def agree_on(self, number: float) -> float:
-        return float(self.agree(np.array([number], float))[0])
+    def from_first(self, compute: Callable[[], Value]) -> Value:
+        """`broadcast` for any result, which the first rank alone computes."""
+        return self.all_gather(lambda: compute() if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def _exchange(self, values: np.ndarray, collective: Callable[[torch.Tensor], Any]) -> np.ndarray:
         if self._group is None:
@@ -46,7 +48,7 @@ class Team:
         collective(tensor)
         return tensor.cpu().numpy()
 
-    def gather(self, compute: Callable[[], Value]) -> list[Value]:
+    def all_gather(self, compute: Callable[[], Value]) -> list[Value]:
         """Every rank's result of `compute`. If it raises on one rank, this raises on all."""
         if self._group is None:
             return [compute()]

@@ -1,0 +1,155 @@
+"""Decides which preconditioner the solver gets, and what a new one costs."""
+
+import math
+
+import numpy as np
+
+from ..data.dataset import Dataset
+from ..penalties import Ridge
+from .gram import Gram
+from .hessian import Hessian
+from .preconditioners import Diagonal, Factored, Preconditioner
+from .sample import Sample, usual_size
+
+MAX_MATRIX_COLUMNS = 8192
+WORTH_PASSES = 40  # about what a factor saves over a diagonal on correlated columns
+EVEN_BUILDS = 2  # after these, slow progress may be the sample's fault
+SLOW_PATH_PASSES = 6  # for one penalty; a new factor then serves all that follow
+MAX_GROWN_SAMPLE = 2**18
+
+
+class Curvature:
+    """Keeps the preconditioner for one dataset, from one penalty to the next."""
+
+    preconditioner: Preconditioner
+
+    def __init__(self, data: Dataset) -> None:
+        self.data = data
+        self.free = np.flatnonzero(data.is_variable)
+        self.age = 0  # passes since the preconditioner was built
+        self._age_at_begin = 0
+        self._passes = 0  # for this penalty, under earlier preconditioners
+        self._built_at: np.ndarray | None = None
+        self._gram: Gram | None = None
+        self._exact: tuple[np.ndarray, Hessian] | None = None
+        self._builds, self._evenly = 0, True
+        self._single = data.X.device.type == "cpu"  # a GPU might use TF32
+        self._sample_size = usual_size(data)
+
+    def matrix_price(self) -> float:
+        """The time to build a factor, in passes over X. The rates are nanoseconds on a CPU."""
+        data, n = self.data, len(self.free)
+        if n > MAX_MATRIX_COLUMNS:
+            return math.inf
+        if data.X.is_sparse:
+            one_pass, one_row = 0.6 * data.entries, 20 + (data.entries / data.rows) ** 2
+        else:
+            one_pass, one_row = 0.08 * data.entries, n * (0.4 + n / 350)
+        one_pass += data.rows + 1e5
+        if 2 * self._sample_size >= data.rows:
+            choosing, rows = 0.0, float(data.rows)
+        else:
+            is_even = self._evenly and self._builds < EVEN_BUILDS
+            choosing, rows = one_pass if is_even else 2 * one_pass + 3 * data.rows, self._sample_size
+        return (choosing + rows * one_row + n**3 / 150 + 2e5) / one_pass
+
+    def affords_matrix(self) -> bool:
+        """Whether a factor is worth building for what only it can tell, such as the rank."""
+        n = int(self.data.is_variable.sum())
+        return n <= MAX_MATRIX_COLUMNS and (n <= self.data.rows or self.matrix_price() <= WORTH_PASSES)
+
+    def fresh_rate(self) -> float:
+        """The factor by which a new preconditioner would cut the gap in each step, given its sampling error."""
+        return len(self.free) / self._sample_size if 2 * self._sample_size < self.data.rows else 0.0
+
+    def is_fresh(self, theta: np.ndarray) -> bool:
+        return self._built_at is theta
+
+    def has_paid_for_matrix(self) -> bool:
+        """Whether the passes made without a new factor have cost as much as one would."""
+        return self.age + self._passes * (self._gram is None) >= self.matrix_price()
+
+    def has_outlived_diagonal(self) -> bool:
+        """Whether so many passes have been made without a factor that the columns must be strongly coupled."""
+        return self._gram is None and self.age + self._passes >= WORTH_PASSES
+
+    def exact_hessian(self, theta: np.ndarray) -> Hessian:
+        """Over all rows. A step and a proof at the same θ share it."""
+        if self._exact is None or self._exact[0] is not theta:
+            self._exact = theta, Hessian.at(Sample(self.data), theta)
+        return self._exact[1]
+
+    def begin(self, theta: np.ndarray, penalty: Ridge) -> None:
+        """Sets up for one penalty, from the Gram matrix of the one before where there is one."""
+        was_slow = self.age - self._age_at_begin >= SLOW_PATH_PASSES
+        self._passes = 0
+        if self._gram is None:
+            self.age, layout = 0, self.data.layout
+            # A first diagonal is taken where all rows curve alike, which costs no pass.
+            is_diagonal = self.matrix_price() > WORTH_PASSES and not layout.is_flat(theta)
+            self.rebuild(np.zeros(layout.size) if is_diagonal else theta, penalty)
+        elif was_slow and self.has_paid_for_matrix():
+            self.rebuild(theta, penalty)
+        else:
+            self.preconditioner, self._built_at = Factored(self._gram, self._gram.factor(penalty)), None
+        self._age_at_begin = self.age
+
+    def begin_if_full_rank(self, theta: np.ndarray) -> bool:
+        """`begin` with no penalty, if a Hessian in which all rows curve alike shows that no columns are dependent."""
+        layout = self.data.layout
+        flat = theta if layout.is_flat(theta) else np.zeros(layout.size)
+        gram = self._sampled_gram(flat)
+        if (factor := gram.cholesky(Ridge())) is None:
+            return False
+        if flat is theta and self.matrix_price() <= WORTH_PASSES:
+            self._builds += 1
+            self._install(Factored(gram, factor, is_flat=True), theta)
+        else:
+            self.rebuild(theta, Ridge())
+        return True
+
+    def hold_fixed(self, parameters: np.ndarray) -> None:
+        self.free, self._gram = np.setdiff1d(self.free, parameters), None
+
+    def rebuild(self, theta: np.ndarray, penalty: Ridge, exact: bool = False) -> None:
+        """`exact` asks for the best that can be had, whatever it costs."""
+        is_worth_it = self._gram is not None or self.matrix_price() <= WORTH_PASSES or self.has_paid_for_matrix()
+        if not (is_worth_it or (exact and self.affords_matrix())):
+            self._install(Diagonal(self.data, *self._moments(theta), penalty, self.free), theta)
+            return
+        self._builds += 1
+        if self._builds > EVEN_BUILDS:
+            self._evenly = False
+            self._sample_size = min(1.5 * self._sample_size, max(self._sample_size, MAX_GROWN_SAMPLE))
+        gram = Gram(self.exact_hessian(theta), self.free, self._single) if exact else self._sampled_gram(theta)
+        built = Factored(gram, gram.factor(penalty), self.data.layout.is_flat(theta))
+        if built.resolves or gram.hessian.sample.is_whole:
+            self._install(built, theta)
+        else:
+            self._sample_size = math.inf
+            self.rebuild(theta, penalty)
+
+    def _install(self, preconditioner: Preconditioner, theta: np.ndarray) -> None:
+        self.preconditioner, self._built_at = preconditioner, theta
+        self._passes, self.age = self._passes + self.age, 0
+        if isinstance(preconditioner, Factored):
+            self._gram, self._single = preconditioner.gram, preconditioner.gram.is_single
+
+    def _moments(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        data = self.data
+        if data.layout.is_flat(theta):
+            return data.flat_curvature(theta) * data.mean, data.flat_curvature(theta) * data.mean_square
+        return self.exact_hessian(theta).moment(squared=False), self.exact_hessian(theta).moment(squared=True)
+
+    def _sampled_gram(self, theta: np.ndarray) -> Gram:
+        data = self.data
+        sample = Sample(data, self._sample_size, None if self._evenly else theta)
+        gram = Gram(Hessian.at(sample, theta), self.free, self._single)
+        if self._evenly and not sample.is_whole:
+            # An even sample serves if it sees each column's true size, in rows that still curve.
+            curvature = gram.diagonal() / data.mean_square[self.free]
+            low, high = np.array([0.5, 2]) * data.flat_curvature(theta) if data.layout.is_flat(theta) else (0.03, 0.5)
+            if not ((curvature > low) & (curvature < high)).all():
+                self._evenly = False
+                return self._sampled_gram(theta)
+        return gram

@@ -1,0 +1,83 @@
+"""Chooses the shift, and so makes a checked `Dataset`."""
+
+import numpy as np
+import torch
+
+from ..._checks import refuse
+from .blocks import SCRATCH_ROWS, RowBlocks
+from .collectives import Collectives
+from .dataset import Dataset
+from .design import Design
+from .layout import Layout
+from .response import Response
+
+PROBE_ROWS = 15
+LARGE_SHIFT = 1e4  # a smaller one costs the entries beside it no digits that matter
+
+
+def centred(X: RowBlocks, response: Response, ranks: Collectives, has_bias: bool) -> Dataset:
+    if not ranks.all_reduce(np.array([X.rows]))[0]:
+        raise ValueError("X has no rows")
+    response.count(ranks, needs_both_classes=has_bias)
+    layout = Layout(X.columns, has_bias)
+    shift, is_repeated = np.zeros(X.columns), np.zeros(X.columns, bool)
+    if has_bias:
+        shift, is_repeated = next(each for each in ranks.all_gather(lambda: _medians(X, response)) if each)
+        shift = _where_stored_throughout(X, ranks, shift) if X.is_sparse and shift.any() else shift
+    data = Dataset(X, Design(X, layout, shift), response, ranks)
+    _refuse_non_finite(data)
+    # A fill value in most rows is a median too. Subtracting it would wipe out the real values.
+    may_reach_zero = 4 * layout.weights(data.mean_square) >= shift**2 * response.least_weight / response.weight_sum
+    if (is_fill := is_repeated & may_reach_zero & (np.abs(shift) > LARGE_SHIFT)).any():
+        return Dataset(X, Design(X, layout, np.where(is_fill, 0.0, shift)), response, ranks)
+    return data
+
+
+def _medians(X: RowBlocks, response: Response) -> tuple[np.ndarray, np.ndarray] | None:
+    """Medians of a few rows, which ignore outliers and make a constant column exactly 0; and which of them repeat."""
+    for start in range(0, X.rows, SCRATCH_ROWS):
+        weight = response.weights(slice(start, start + SCRATCH_ROWS))
+        counted = (
+            np.arange(min(SCRATCH_ROWS, X.rows - start)) if weight is None else weight.nonzero()[:, 0].cpu().numpy()
+        )
+        if len(counted):
+            probe = X.take(torch.from_numpy(start + counted[np.arange(PROBE_ROWS) * len(counted) // PROBE_ROWS])).cpu()
+            if X.is_sparse:
+                is_full = np.bincount(probe.col_indices().numpy(), minlength=X.columns) == PROBE_ROWS
+                kept = np.flatnonzero(is_full[probe.col_indices().numpy()])
+                order = kept[np.argsort(probe.col_indices().numpy()[kept], kind="stable")]
+                columns, values = (
+                    np.flatnonzero(is_full),
+                    probe.values().double().numpy()[order].reshape(-1, PROBE_ROWS),
+                )
+            else:
+                columns, values = np.arange(X.columns), probe.double().numpy().T.copy()
+            values.sort()
+            below, middle, above = values[:, PROBE_ROWS // 2 - 1 : PROBE_ROWS // 2 + 2].T
+            medians, is_repeated = np.zeros(X.columns), np.zeros(X.columns, bool)
+            medians[columns] = np.where(np.isfinite(middle), middle, 0)
+            is_repeated[columns] = (below == middle) | (middle == above)
+            return medians, is_repeated
+    return None
+
+
+def _where_stored_throughout(X: RowBlocks, ranks: Collectives, shift: np.ndarray) -> np.ndarray:
+    """Only a sparse column with no gaps can be shifted."""
+    stored = np.zeros(X.columns)
+    for _, block in X.blocks():
+        stored += block.col_indices().bincount(minlength=X.columns).cpu().numpy()
+    return np.where(ranks.all_reduce(stored - X.rows) == 0, shift, 0.0)
+
+
+def _refuse_non_finite(data: Dataset) -> None:
+    def find_the_cell() -> None:
+        for rows, X in data.blocks():
+            flagged = ~data.design.times(X, np.zeros(data.layout.size)).isfinite()
+            for row in flagged.nonzero()[:1].cpu() + rows.start:
+                values = data.X.take(row).to_dense()
+                refuse("X", values, ~values.isfinite(), "be finite", int(row))
+
+    if not np.isfinite(data.mean_square).all():
+        data.ranks.all_gather(find_the_cell)
+        column = np.flatnonzero(~np.isfinite(data.mean_square))[0]
+        raise ValueError(f"column {column} of X is too large to square in float64; rescale it")

@@ -1,0 +1,121 @@
+"""The design and the response together, over all blocks and ranks."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import formula
+from ..._arrays import map_entries
+from ...kernels import backend_for
+from .blocks import SCRATCH_ROWS, RowBlocks
+from .collectives import Collectives
+from .design import Design
+from .response import Response
+
+CHUNK_ENTRIES = 2**18  # in a block that is copied to be worked on, so that the copy stays in cache
+SIZING_ENTRIES, SIZING_ROWS = 2**15, 32  # at least, on each rank, from which the columns' typical sizes are judged
+
+
+class Block(NamedTuple):
+    rows: slice
+    X: Tensor
+
+
+class RowSet(NamedTuple):
+    mask: Tensor  # of this rank's rows
+    size: int  # on all ranks
+
+
+class Dataset:
+    """Vectors for the columns have θ's layout.
+
+    Whatever sums over rows is collective, cached properties too: never first use one inside a loop over blocks.
+    """
+
+    def __init__(self, X: RowBlocks, design: Design, response: Response, ranks: Collectives) -> None:
+        self.X, self.design, self.response, self.ranks, self.layout = X, design, response, ranks, design.layout
+        self.rows, self.entries = map(int, ranks.all_reduce(np.array([X.rows, X.entries])))
+        self.mean_square = self._moment(squared=True)
+        # Whether each parameter changes any logit. The shift makes a constant column exactly 0.
+        self.is_variable = self.layout.join(self.layout.weights(self.mean_square) > 0, self.layout.has_bias)
+
+    def without(self, rows: Tensor) -> "Dataset":
+        """The rows that this mask does not mark. X is shared, and θ keeps its meaning."""
+        return Dataset(self.X, self.design, self.response.without(rows, self.ranks), self.ranks)
+
+    def blocks(self, max_rows: int = SCRATCH_ROWS) -> Iterator[Block]:
+        return map(Block._make, self.X.blocks(max_rows))
+
+    def small_blocks(self) -> Iterator[Block]:
+        return self.blocks(self.X.rows_holding(CHUNK_ENTRIES * (8 if self.X.is_sparse else 1)))
+
+    def add_up(self, terms: Iterator[np.ndarray], shape: int | tuple[int, ...] | None = None) -> np.ndarray:
+        """The sum of new arrays over all ranks, some of which may have none. By default they have θ's shape."""
+        if (total := next(terms, None)) is None:
+            total = np.zeros(self.layout.size if shape is None else shape)
+        for term in terms:
+            total += term
+        return self.ranks.all_reduce(total)
+
+    def rows_where(self, rule: Callable[[Block], Tensor]) -> RowSet:
+        """Among those that have weight."""
+        mask = torch.zeros(self.X.rows, dtype=torch.bool, device=self.X.device)
+        for block in self.blocks():
+            mask[block.rows] = rule(block) & (self.response.shares(block.rows) > 0)
+        return RowSet(mask, int(self.ranks.all_reduce(np.array([int(mask.sum())]))[0]))
+
+    def largest(self, row_values: Callable[[Block], Tensor]) -> float:
+        """The largest value among the rows that have weight."""
+        found = [
+            float(row_values(block).where(self.response.shares(block.rows) > 0, -np.inf).max())
+            for block in self.blocks()
+        ]
+        return float(np.max(self.ranks.all_gather(lambda: np.max(found, initial=-np.inf))))
+
+    def column_sums(self, block: Block, change: Callable[[Tensor], Tensor], row_values: Tensor) -> np.ndarray:
+        """Aᵀ·row_values for one small block, after a change to each stored entry of X − shift."""
+        changed = map_entries(self.design.shifted(block.X), change)
+        sums = backend_for(changed).product(changed, None, row_values, False, True)
+        return self.layout.join(sums.cpu().numpy(), float(row_values.sum()))
+
+    def curvatures(self, X: Tensor, theta: np.ndarray) -> Tensor:
+        """Each row's d²L/dz²."""
+        if self.layout.is_flat(theta):
+            return torch.full(X.shape[:1], self.flat_curvature(theta), dtype=torch.float64, device=X.device)
+        return formula.curvature(self.design.times(X, theta).abs_().neg_().exp_())
+
+    def flat_curvature(self, theta: np.ndarray) -> float:
+        """Every row's curvature while the weights are 0."""
+        return float(formula.curvature(torch.from_numpy(np.exp(-np.abs(self.layout.bias(theta)[None])))))
+
+    def _moment(self, squared: bool) -> np.ndarray:
+        times = self.design.transposed_times
+        return self.add_up(times(X, self.response.shares(rows), squared) for rows, X in self.blocks())
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        return self._moment(squared=False)
+
+    @cached_property
+    @np.errstate(invalid="ignore")
+    def typical_size(self) -> np.ndarray:
+        """The size of each column's smaller entries, zeros aside, which no outlier or fill value moves."""
+        count = min(self.X.rows, max(self.X.rows_holding(SIZING_ENTRIES), SIZING_ROWS))
+        rows = torch.arange(count, device="cpu") * self.X.rows // max(count, 1)
+        entries = self.design.shifted(self.X.take(rows)).cpu()
+        if entries.layout == torch.strided:
+            values, columns = entries.numpy().ravel(), np.tile(np.arange(self.layout.columns), count)
+        else:
+            values, columns = entries.values().numpy(), entries.col_indices().numpy()
+        logs, columns = np.log(np.abs(values[values != 0])), columns[values != 0]
+        mean_log = np.full(self.layout.size, np.inf)
+        for _ in range(2):  # the geometric mean, and then that of the entries below it
+            lower = logs <= mean_log[columns] + 1e-9
+            sums = [np.bincount(columns[lower], each, self.layout.size) for each in (logs[lower], None)]
+            mean_log = np.divide(*self.ranks.all_reduce(np.array(sums, float)))
+        unseen = np.where(self.mean_square > 0, np.sqrt(self.mean_square), 1)
+        return np.where(np.isnan(mean_log), unseen, np.exp(mean_log))

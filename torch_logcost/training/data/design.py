@@ -1,0 +1,98 @@
+"""The design matrix A, whose rows are a = (x − shift, 1), and its products with blocks of X.
+
+The logits are a·θ. The shift is a typical row, so a column with a large offset loses no digits,
+and the user's bias is b = c − shift·w. All products are in float64, whatever X's dtype.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels import backend_for, torch_ops
+from .blocks import RowBlocks
+from .layout import Layout, dot
+
+FEW_VECTORS = 8  # up to here, a pass for each beats a copy of X and one matmul
+
+
+class Design:
+    def __init__(self, X: RowBlocks, layout: Layout, shift: np.ndarray) -> None:
+        self.layout, self.shift, self._device = layout, shift, X.device
+        self._shift = self.on_device(shift) if shift.any() or not X.is_sparse else None
+
+    def on_device(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+    def to_user(self, theta: np.ndarray) -> np.ndarray:
+        """(w, b) from θ, along the last axis."""
+        w = self.layout.weights(theta)
+        return self.layout.join(w, self.layout.bias(theta) - np.einsum("...j,j", w, self.shift))
+
+    def from_user(self, estimates: np.ndarray) -> np.ndarray:
+        w = self.layout.weights(estimates)
+        return self.layout.join(w, self.layout.bias(estimates) + dot(w, self.shift))
+
+    def rounding_in_bias(self, theta: np.ndarray) -> float:
+        """What `to_user` may lose."""
+        return 2.0**-53 * dot(np.abs(self.layout.weights(theta)), np.abs(self.shift))
+
+    def gradient_to_user(self, gradient: np.ndarray) -> np.ndarray:
+        in_bias = self.layout.bias(gradient) * self.layout.has_bias
+        return self.layout.join(self.layout.weights(gradient) + self.shift * in_bias, in_bias)
+
+    def times(self, X: Tensor, vector: np.ndarray, squared: bool = False) -> Tensor:
+        """A·vector, with A's entries squared if asked."""
+        weights = self.on_device(self.layout.weights(vector))
+        return backend_for(X).product(X, self._shift, weights, squared, False).add_(float(self.layout.bias(vector)))
+
+    def transposed_times(self, X: Tensor, row_values: Tensor, squared: bool = False) -> np.ndarray:
+        sums = backend_for(X).product(X, self._shift, row_values, squared, True)
+        return self.layout.join(sums.cpu().numpy(), float(row_values.sum()))
+
+    def normal_product(self, X: Tensor, weights: Tensor, vector: np.ndarray, moves: Tensor | None = None) -> np.ndarray:
+        """Aᵀ·diag(weights)·A·vector in one read. Fills `moves` with A·vector."""
+        w, c = self.on_device(self.layout.weights(vector)), float(self.layout.bias(vector))
+        return backend_for(X).normal_product(X, weights, w, c, self._shift, moves).cpu().numpy()
+
+    def loss_sums(
+        self, X: Tensor, y: Tensor, weight: Tensor | None, theta: np.ndarray, slopes: Tensor | None = None
+    ) -> tuple[float, np.ndarray]:
+        """The weighted sum of the losses and its gradient, in one read. Fills `slopes` with weight · dL/dz."""
+        w, c = self.on_device(self.layout.weights(theta)), float(self.layout.bias(theta))
+        total, gradient = backend_for(X).linear(X, y, weight, w, c, self._shift, slopes, True)
+        assert gradient is not None
+        return float(total), gradient.cpu().numpy()
+
+    def times_matrix(self, X: Tensor, vectors: np.ndarray) -> Tensor:
+        """A·vectorsᵀ, for vectors of shape (k, θ's size)."""
+        if X.layout != torch.strided or len(vectors) <= FEW_VECTORS:
+            return torch.stack([self.times(X, vector) for vector in vectors]).T
+        weights, biases = (self.on_device(part(vectors)) for part in (self.layout.weights, self.layout.bias))
+        return (self.shifted(X) @ weights.T).add_(biases)
+
+    def transposed_times_matrix(self, X: Tensor, row_values: Tensor) -> np.ndarray:
+        if X.layout != torch.strided or row_values.shape[1] <= FEW_VECTORS:
+            return np.stack([self.transposed_times(X, column) for column in row_values.T])
+        return self.layout.join((row_values.T @ self.shifted(X)).cpu().numpy(), row_values.sum(0).cpu().numpy())
+
+    def weights_product(self, X: Tensor, vector: Tensor, transposed: bool) -> Tensor:
+        """With X − shift alone, and on the device."""
+        return backend_for(X).product(X, self._shift, vector, False, transposed)
+
+    def add_sparse_gram(
+        self, X: Tensor, weights: Tensor, scale: np.ndarray, places: np.ndarray, out: np.ndarray
+    ) -> None:
+        backend_for(X).add_sparse_gram(X, self._shift, weights, *map(torch.from_numpy, (scale, places, out)))
+
+    def shifted(self, X: Tensor) -> Tensor:
+        """X − shift, as sparse as X is. Do not write to it."""
+        return torch_ops.shifted(X, self._shift, torch.float64)
+
+    def dense_rows(self, X: Tensor, factors: np.ndarray, dtype: torch.dtype = torch.float64) -> Tensor:
+        """These rows of A, each column multiplied by its factor before it is rounded to `dtype`."""
+        X = X.to_dense()
+        wide = torch.promote_types(X.dtype, dtype) if X.is_floating_point() else torch.float64
+        A = X.new_empty((len(X), self.layout.size), dtype=wide)
+        torch.sub(X.to(wide), self.on_device(self.shift).to(wide), out=A[:, : self.layout.bias_index])
+        A[:, self.layout.bias_index] = 1
+        return A.mul_(self.on_device(factors).to(wide)).to(dtype)

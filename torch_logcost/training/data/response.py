@@ -1,0 +1,117 @@
+"""The labels and weights: checked on every rank, and served for any rows."""
+
+import copy
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._arrays import Vector, as_tensor
+from ..._checks import check_tensor, refuse
+from ...kernels.contract import target_slack
+from .blocks import SCRATCH_ROWS, RowBlocks
+from .collectives import Collectives
+
+
+class _Tally(NamedTuple):
+    weight_sum: float
+    least_weight: float
+    positive: float
+    negative: float
+
+
+class Response:
+    """Holds this rank's rows. `count` is collective, and sets the totals over all ranks."""
+
+    weight_sum: float
+    least_weight: float  # above 0
+    positive_share: float
+
+    def __init__(self, y: Vector, sample_weight: Vector | None, X: RowBlocks) -> None:
+        self._device, self._rows = X.device, X.rows
+        self._y = _vector("y", y, X)
+        self._weight = None if sample_weight is None else _vector("sample_weight", sample_weight, X)
+        self._is_signed = False
+
+    def count(self, ranks: Collectives, needs_both_classes: bool) -> None:
+        """Also settles whether the labels are −1/+1, which no shard can tell alone."""
+        self._is_signed = any(ranks.all_gather(lambda: any(self._y[rows].min().item() == -1 for rows in self._runs())))
+        total = self._add_up(ranks)
+        if not 0 < total.weight_sum < math.inf:
+            raise ValueError(
+                f"sample_weight must have a positive, finite sum, but all weights add up to {total.weight_sum:g}"
+            )
+        if needs_both_classes and 0 in (total.positive, total.negative):
+            label = 1 if total.positive else -1 if self._is_signed else 0
+            raise ValueError(f"y has only one class, {label}, in the rows that have weight; a fit needs both")
+
+    def without(self, rows: Tensor, ranks: Collectives) -> "Response":
+        """With weight 0 on the rows that this mask marks."""
+        other, kept = copy.copy(self), ~rows.to(self._y.device)
+        other._weight = kept if self._weight is None else self._weight.to(kept.device) * kept
+        other._add_up(ranks)
+        return other
+
+    def labels(self, rows: slice) -> Tensor:
+        y = self._y[rows].to(self._device)
+        return y > 0 if self._is_signed else y
+
+    def weights(self, rows: slice) -> Tensor | None:
+        return None if self._weight is None else self._weight[rows].to(self._device)
+
+    def shares(self, rows: slice) -> Tensor:
+        """Each row's share of the weight sum."""
+        if (weight := self.weights(rows)) is None:
+            return torch.full((rows.stop - rows.start,), 1 / self.weight_sum, dtype=torch.float64, device=self._device)
+        return weight.double() / self.weight_sum
+
+    def sides(self, rows: slice) -> Tensor:
+        """+1 for a label of 1, −1 for a label of 0, and 0 for a fraction, whose loss rises both ways."""
+        y = self.labels(rows).double()
+        return (y >= 1).double() - (y <= 0).double()
+
+    def _runs(self) -> list[slice]:
+        return [slice(start, start + SCRATCH_ROWS) for start in range(0, self._rows, SCRATCH_ROWS)]
+
+    def _add_up(self, ranks: Collectives) -> _Tally:
+        tallies = [tally for shard in ranks.all_gather(lambda: list(map(self._tally, self._runs()))) for tally in shard]
+        weight_sums, least_weights, positives, negatives = zip(*tallies, strict=True)
+        total = _Tally(sum(weight_sums), min(least_weights), sum(positives), sum(negatives))
+        self.weight_sum, self.least_weight = total.weight_sum, total.least_weight
+        self.positive_share = total.positive / (total.positive + total.negative or 1)
+        return total
+
+    def _tally(self, rows: slice) -> _Tally:
+        y, weight = _as_fraction(self._y[rows].to(self._device), self._is_signed, rows.start), self.weights(rows)
+        if weight is None:
+            positive = float(y.sum())
+            return _Tally(len(y), 1, positive, len(y) - positive)
+        weight = weight.double()
+        is_valid = (weight >= 0) & (weight < math.inf)
+        refuse("sample_weight", weight, ~is_valid, "be finite and not negative", rows.start)
+        least = weight.where(weight > 0, math.inf).min()
+        return _Tally(*map(float, (weight.sum(), least, weight @ y, weight @ (1 - y))))
+
+
+def _as_fraction(labels: Tensor, is_signed: bool, start: int) -> Tensor:
+    y, slack = labels.double(), target_slack(labels.dtype, torch.float64)
+    if is_signed:
+        refuse("y", y, y.abs() != 1, "hold only −1 and +1, since it holds −1", start)
+        return (y + 1) / 2
+    low, high = map(float, y.aminmax())
+    if low >= 0 and high <= 1:
+        return y
+    refuse("y", y, ~((y >= -slack) & (y <= 1 + slack)), "be 0/1, bool, −1/+1 or fractions in [0, 1]", start)
+    return y.clamp(0, 1)
+
+
+def _vector(name: str, given: Vector, X: RowBlocks) -> Tensor:
+    values = as_tensor(name, given).detach()
+    check_tensor(name, values)
+    if values.shape not in ((X.rows,), (X.rows, 1)):
+        raise ValueError(f"{name} has shape {tuple(values.shape)}, but X has {X.rows} rows")
+    if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch has few operations for these
+        values = values.double()
+    values = values.to_dense().resolve_neg().reshape(X.rows)
+    return values.to(X.device) if X.is_resident else values
