@@ -110,6 +110,7 @@ def newton(A, y, shares, ridge, theta):
 
 def is_separated(A, y):
     """None where the linear program's own tolerances leave it open."""
+    A = np.unique(A, axis=1)
     signed = A * (2 * y - 1)[:, None] / [np.quantile(abs(a[a != 0]), 0.1) if a.any() else 1 for a in A.T]
     signed = signed[signed.any(1)] / np.abs(signed[signed.any(1)]).max(1, keepdims=True)
     best = linprog(-signed.sum(0), -signed, np.zeros(len(signed)), bounds=(-1, 1))

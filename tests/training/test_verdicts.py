@@ -131,6 +131,38 @@ def test_a_bias_that_rounding_would_spoil_is_not_called_converged():
     ends_as("stalled", np.round(3 * X) + np.array([2.0**50, 0]), y, match="offsets")
 
 
+@pytest.mark.parametrize("table", [[[23, 1], [28, 3724]], [[1, 61], [65077, 2]], [[1, 20], [17, 1], [2509, 5]]])
+def test_a_level_that_a_step_throws_far_to_the_wrong_side(either_way, table):
+    counts, X = np.array(table), np.eye(len(table))[:, 1:]
+    result = fit(X.repeat(2, 0), [0, 1] * len(table), sample_weight=counts.ravel())
+    assert_near(result.unit(X), np.log(counts[:, 1] / counts[:, 0]), 1e-7)
+
+
+def test_fractions_that_are_fitted_exactly(either_way):
+    X = scipy.sparse.random_array((150, 600), density=0.02, format="csr", random_state=0)
+    X = scipy.sparse.hstack([X, scipy.sparse.eye_array(150)], "csr")
+    y = 0.05 + 0.9 * (np.arange(150) % 3 == 0)
+    assert_near(fit(X, y).unit.predict_proba(X), y, 1e-7)
+
+
+@pytest.mark.parametrize("l2", [1e-12, 1e-14])
+def test_a_faint_penalty_on_dependent_and_separating_columns(l2):
+    random = np.random.default_rng(0)
+    levels = np.hstack([np.eye(5)[random.geometric(0.6, 900).clip(max=5) - 1] for _ in range(3)])
+    X = np.column_stack([levels, random.exponential(50, 900)])
+    X, y = (X[:, :, None] * X[:, None]).reshape(900, -1), labels(levels @ random.standard_normal(15), random)
+    assert fit(X, y, l2=l2).cost == pytest.approx(ends_as("separated", X, y).cost, abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::torch_logcost.ConvergenceWarning")
+def test_the_ends_of_the_range_of_float64():
+    X, y = base_data()
+    with pytest.raises(ValueError, match="column 1 of X is too small"):
+        fit(X * [1, 1e-200], y)
+    assert fit(X * [1, 1e-200], y, l2=0.1).cost == pytest.approx(fit(X[:, :1], y, l2=0.1).cost)
+    assert fit([[-1.0], [1]], [0, 1], l2=1e-320).cost < 1e-300
+
+
 def test_a_column_that_one_row_sets_apart_is_not_dependent():
     X, y = base_data(40_000)
     copy = X[:, 0].copy()

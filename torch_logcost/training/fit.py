@@ -14,7 +14,7 @@ import torch.distributed as dist
 from .._arrays import Matrix, Vector
 from .curvature.schedule import WORTH_PASSES, Curvature
 from .data.blocks import RowBlocks, resolve_device
-from .data.centring import centred
+from .data.centring import centred, refuse_tiny_columns
 from .data.collectives import Collectives
 from .data.dataset import Dataset
 from .data.response import Response
@@ -141,6 +141,8 @@ def _solve(
     data: Dataset, settings: Settings, l2s: list[float], report: Callable[[float], object]
 ) -> Iterator[tuple[Ridge, Outcome]]:
     """From the largest penalty down, each starting where the last one ended."""
+    if 0 in l2s:
+        refuse_tiny_columns(data)
     bias, share = 0.0, min(data.response.positive_share, 1 - 2.0**-53)
     if data.layout.has_bias and settings.lr is None:
         bias = math.log(share / (1 - share))

@@ -49,6 +49,10 @@ class Objective(NamedTuple):
     def gradient_magnitudes(self, theta: np.ndarray) -> np.ndarray:
         """The gradient with each term taken as positive. Its rounding error is in proportion to this."""
         data = self.data
-        return data.add_up(
-            data.column_sums(block, torch.abs, self.residuals(block, theta)) for block in data.small_blocks()
-        )
+
+        def sums(block: Block) -> np.ndarray:
+            y = data.response.labels(block.rows).double()
+            cancelled = y.minimum(1 - y).mul_(data.response.shares(block.rows))  # in ŷ − y, for a fraction
+            return data.column_sums(block, torch.abs, self.residuals(block, theta).add_(cancelled))
+
+        return data.add_up(map(sums, data.small_blocks()))

@@ -89,7 +89,8 @@ def conclude(outcome: Outcome, column_names: Sequence[str] | None) -> FitResult:
         dependent = null.involved(data)
         theta = shortest_equivalent(data, theta, null) if outcome.settings.lr is None else theta
     estimates, separating = data.design.to_user(theta), _separating(outcome, dependent)
-    optimum: Optimum | str = f"the fit ended as {outcome.ending}"
+    is_partial = bool(outcome.separations) and outcome.ending != Status.SEPARATED
+    optimum: Optimum | str = f"the fit{' of the other rows' * is_partial} ended as {outcome.ending}"
     if penalty.biases_estimates:
         optimum = "a penalty biases the coefficients"
     elif outcome.ending == Status.CONVERGED:

@@ -1,6 +1,7 @@
 """The one loop that every solver runs. Estimates steer it, and only a duality gap lets it say "converged"."""
 
 import math
+import sys
 from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
@@ -87,7 +88,7 @@ class Solver:
 
     def tolerated_gap(self) -> float:
         rounding = min(ROUNDING_GAP, 64 * self.curvature.preconditioner.looseness * self.curvature.preconditioner.noise)
-        return (max(self.settings.tol, LEAST_TOL) + rounding) * self.state.point.cost
+        return (max(self.settings.tol, LEAST_TOL) + rounding) * self.state.point.cost + sys.float_info.min
 
     def _begin(self) -> NullSpace | None:
         """Builds the first preconditioner. Where the minimum may not be unique, it holds dependent columns fixed."""
@@ -176,7 +177,7 @@ class Solver:
         gap, state.exact_step, largest_move = certify(self.objective, self.curvature, state.point, self.tolerated_gap())
         state.gap, is_last_resort = gap, is_stuck and state.is_careful
         unsettled = largest_move / max(SETTLED_MOVE, 100 * math.sqrt(self.settings.tol))
-        shortfall = max(gap / self.tolerated_gap(), unsettled**2) if state.point.cost else math.inf
+        shortfall = max(gap / self.tolerated_gap(), unsettled**2)
         if shortfall <= 1 or (is_last_resort and gap <= max(ROUNDING_GAP, self.settings.tol) * state.point.cost):
             return Status.CONVERGED
         if shortfall <= NEAR_MISS and not (is_stuck or state.is_careful):

@@ -45,7 +45,7 @@ class Gram:
     def _multiply_sparse(self) -> np.ndarray:
         size, places = len(self.free), np.full(self._data.layout.size, -1)
         places[self.free], gram = np.arange(size), np.zeros((size, size))
-        for X, _, weights in self.hessian.chunks():
+        for _, X, _, weights in self.hessian.chunks():
             self._data.design.add_sparse_gram(X, weights, 1 / self._units, places, gram)
         return gram
 

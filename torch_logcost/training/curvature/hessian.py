@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..._arrays import row_range
@@ -11,6 +12,7 @@ from .sample import LEAST_CHUNK_ROWS, Chunk, Sample
 
 KEPT_ROWS = 2**18  # of which the factors are always worth their memory
 ENTRIES_PER_KEPT_ROW = 128
+LEAST_WRONG_CURVATURE = 1e-9
 
 
 class Hessian:
@@ -27,6 +29,21 @@ class Hessian:
     def at(cls, sample: Sample, theta: np.ndarray) -> "Hessian":
         """That of J."""
         return cls(sample, lambda chunk: sample.data.curvatures(chunk.X, theta))
+
+    @classmethod
+    def for_steps(cls, sample: Sample, theta: np.ndarray) -> "Hessian":
+        """Rows far out on the wrong side keep a little curvature. With none, no step could bring them back."""
+        data = sample.data
+
+        def factors(chunk: Chunk) -> Tensor:
+            curvatures = data.curvatures(chunk.X, theta)
+            if curvatures.min() >= LEAST_WRONG_CURVATURE:
+                return curvatures
+            y = data.response.labels(chunk.rows).double()
+            wrong_side = torch.where(data.design.times(chunk.X, theta) > 0, 1 - y, y)
+            return curvatures.maximum(wrong_side.mul_(LEAST_WRONG_CURVATURE))
+
+        return cls(sample, factors)
 
     def chunks(self) -> Iterator[Chunk]:
         """The sample, with ω as the weights."""
@@ -51,9 +68,9 @@ class Hessian:
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         design = self.data.design
-        return self.data.add_up(design.normal_product(X, weights, vector) for X, _, weights in self.chunks())
+        return self.data.add_up(design.normal_product(X, weights, vector) for _, X, _, weights in self.chunks())
 
     def moment(self, squared: bool) -> np.ndarray:
         """Σ ω·a, which is the bias's column of the Hessian, or Σ ω·a², which is its diagonal."""
         design = self.data.design
-        return self.data.add_up(design.transposed_times(X, weights, squared) for X, _, weights in self.chunks())
+        return self.data.add_up(design.transposed_times(X, weights, squared) for _, X, _, weights in self.chunks())

@@ -17,6 +17,7 @@ GATHERED_ENTRIES = 3 * CHUNK_ENTRIES  # a copy that stays in the last cache, and
 
 
 class Chunk(NamedTuple):
+    rows: slice | Tensor
     X: Tensor
     shares: Tensor  # of the weight sum, that these rows hold themselves
     weights: Tensor  # that they stand for; about 1 in all, over all chunks and ranks
@@ -66,11 +67,11 @@ class Sample:
 
     def __iter__(self) -> Iterator[Chunk]:
         for rows, shares, weights in self._chosen:
-            yield Chunk(self.data.X.take(rows), shares, weights)
+            yield Chunk(rows, self.data.X.take(rows), shares, weights)
         if self.is_whole:
             for block in self.data.blocks():
                 shares = self.data.response.shares(block.rows)
-                yield Chunk(block.X, shares, shares)
+                yield Chunk(block.rows, block.X, shares, shares)
 
 
 def _marks(count: int) -> Tensor:

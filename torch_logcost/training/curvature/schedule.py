@@ -31,7 +31,7 @@ class Curvature:
         self._passes = 0  # for this penalty, under earlier preconditioners
         self._built_at: np.ndarray | None = None
         self._gram: Gram | None = None
-        self._exact: tuple[np.ndarray, Hessian] | None = None
+        self._whole: tuple[np.ndarray, Hessian] | None = None
         self._builds, self._evenly = 0, True
         self._single = data.X.device.type == "cpu"  # a GPU might use TF32
         self._sample_size = usual_size(data)
@@ -73,11 +73,11 @@ class Curvature:
         """Whether so many passes have been made without a factor that the columns must be strongly coupled."""
         return self._gram is None and self.age + self._passes >= WORTH_PASSES
 
-    def exact_hessian(self, theta: np.ndarray) -> Hessian:
-        """Over all rows. A step and a proof at the same θ share it."""
-        if self._exact is None or self._exact[0] is not theta:
-            self._exact = theta, Hessian.at(Sample(self.data), theta)
-        return self._exact[1]
+    def whole_hessian(self, theta: np.ndarray) -> Hessian:
+        """A diagonal and a step at the same θ share it."""
+        if self._whole is None or self._whole[0] is not theta:
+            self._whole = theta, Hessian.for_steps(Sample(self.data), theta)
+        return self._whole[1]
 
     def begin(self, theta: np.ndarray, penalty: Ridge) -> None:
         """Sets up for one penalty, from the Gram matrix of the one before where there is one."""
@@ -121,7 +121,7 @@ class Curvature:
         if self._builds > EVEN_BUILDS:
             self._evenly = False
             self._sample_size = min(1.5 * self._sample_size, max(self._sample_size, MAX_GROWN_SAMPLE))
-        gram = Gram(self.exact_hessian(theta), self.free, self._single) if exact else self._sampled_gram(theta)
+        gram = Gram(self.whole_hessian(theta), self.free, self._single) if exact else self._sampled_gram(theta)
         built = Factored(gram, gram.factor(penalty), self.data.layout.is_flat(theta))
         if built.resolves or gram.hessian.sample.is_whole:
             self._install(built, theta)
@@ -139,12 +139,12 @@ class Curvature:
         data = self.data
         if data.layout.is_flat(theta):
             return data.flat_curvature(theta) * data.mean, data.flat_curvature(theta) * data.mean_square
-        return self.exact_hessian(theta).moment(squared=False), self.exact_hessian(theta).moment(squared=True)
+        return self.whole_hessian(theta).moment(squared=False), self.whole_hessian(theta).moment(squared=True)
 
     def _sampled_gram(self, theta: np.ndarray) -> Gram:
         data = self.data
         sample = Sample(data, self._sample_size, None if self._evenly else theta)
-        gram = Gram(Hessian.at(sample, theta), self.free, self._single)
+        gram = Gram(Hessian.for_steps(sample, theta), self.free, self._single)
         if self._evenly and not sample.is_whole:
             # An even sample serves if it sees each column's true size, in rows that still curve.
             curvature = gram.diagonal() / data.mean_square[self.free]

@@ -12,6 +12,7 @@ from .layout import Layout
 from .response import Response
 
 PROBE_ROWS = 15
+LEAST_MEAN_SQUARE = 1e-290
 LARGE_SHIFT = 1e4  # a smaller one costs the entries beside it no digits that matter
 
 
@@ -81,3 +82,10 @@ def _refuse_non_finite(data: Dataset) -> None:
         data.ranks.all_gather(find_the_cell)
         column = np.flatnonzero(~np.isfinite(data.mean_square))[0]
         raise ValueError(f"column {column} of X is too large to square in float64; rescale it")
+
+
+def refuse_tiny_columns(data: Dataset) -> None:
+    """Their squares underflow, so they would pass for constant. A penalty makes them harmless."""
+    is_tiny = data.mean_square < LEAST_MEAN_SQUARE
+    if is_tiny.any() and len(columns := np.flatnonzero(is_tiny & (data.mean != 0))):
+        raise ValueError(f"column {columns[0]} of X is too small to square in float64; rescale it")

@@ -53,7 +53,7 @@ class Response:
         other._add_up(ranks)
         return other
 
-    def labels(self, rows: slice) -> Tensor:
+    def labels(self, rows: slice | Tensor) -> Tensor:
         y = self._y[rows].to(self._device)
         return y > 0 if self._is_signed else y
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..._arrays import take_rows
 from ..curvature.conjugate_gradient import conjugate_gradient
 from ..curvature.factor import Factor
+from ..curvature.hessian import Hessian
 from ..curvature.preconditioners import EPSILON, Factored
 from ..curvature.sample import Chunk, Sample
 from ..curvature.schedule import Curvature
@@ -49,11 +50,13 @@ def certify(objective: Objective, curvature: Curvature, point: Point, target: fl
     is_sampled = isinstance(preconditioner, Factored) and not preconditioner.gram.hessian.sample.is_whole
     if quick := _by_penalty(objective, point, target, 1 if is_sampled else NEAR_MISS):
         return quick
-    if isinstance(preconditioner, Factored) and preconditioner.resolves:
-        return _by_factor(objective, preconditioner, point)
-    if isinstance(preconditioner, Factored) and not objective.penalty.guarantees_minimum:
-        return Certificate(math.inf)
-    return _by_conjugate_gradient(objective, curvature, point, target)
+    if not isinstance(preconditioner, Factored):
+        return _by_conjugate_gradient(objective, curvature, point, target)
+    found = _by_factor(objective, preconditioner, point) if preconditioner.resolves else Certificate(math.inf)
+    if found.gap < math.inf or is_sampled or not objective.penalty.guarantees_minimum:
+        return found
+    # An exact solve chases rounding errors along directions that only a weak penalty holds. This one stops short.
+    return min(found, _by_conjugate_gradient(objective, curvature, point, target), key=lambda each: each.gap)
 
 
 def _by_penalty(objective: Objective, point: Point, target: float, excess: float) -> Certificate | None:
@@ -67,7 +70,7 @@ def _by_penalty(objective: Objective, point: Point, target: float, excess: float
     if layout.has_bias:
         column = data.add_up(
             data.design.transposed_times(X, data.curvatures(X, point.theta).mul_(shares))
-            for X, shares, _ in Sample(data, max(BIAS_ROWS, data.rows / 64))
+            for _, X, shares, _ in Sample(data, max(BIAS_ROWS, data.rows / 64))
         )
         t = float(layout.bias(residual) / layout.bias(column))
         residual, divergence = residual - t * column, t * float(layout.bias(residual))
@@ -173,7 +176,7 @@ def _leverages(objective: Objective, factor: Factor, X: Tensor, omega: Tensor) -
 def _by_conjugate_gradient(objective: Objective, curvature: Curvature, point: Point, target: float) -> Certificate:
     """All rows move. What the solve leaves over is paid for through the penalty, or must be rounding."""
     data, penalty, layout = objective.data, objective.penalty, objective.data.layout
-    hessian, is_fixed = curvature.exact_hessian(point.theta), np.ones(layout.size, bool)
+    hessian, is_fixed = Hessian.at(Sample(data), point.theta), np.ones(layout.size, bool)
     is_fixed[curvature.free] = False
     # Where the penalty is too weak to pay for rounding in the gradient, the proof is for an X within rounding of ours.
     rounding = _rounding(objective)
@@ -205,7 +208,7 @@ def _by_conjugate_gradient(objective: Objective, curvature: Curvature, point: Po
         curvature.age, limit, correction = curvature.age + count, limit - count, iterate.step
         layout.bias(correction)[...] -= layout.bias(iterate.residual) / bias_curvature
         change = np.zeros(layout.size)
-        for (X, _, omega), t in zip(hessian.chunks(), shifts, strict=True):
+        for (_, X, _, omega), t in zip(hessian.chunks(), shifts, strict=True):
             moves = torch.empty_like(t)
             change += data.design.normal_product(X, omega, correction, moves)
             t += moves.masked_fill_(omega == 0, 0)

@@ -26,7 +26,7 @@ class NewtonCG(StepRule):
         forcing = min(LOOSEST, math.sqrt(state.estimate / point.cost))
         enough = max(forcing * state.estimate, min(state.goal, state.estimate) / 4)
         limit = min(MAX_ITERATIONS, curvature.matrix_price())
-        hessian = curvature.exact_hessian(point.theta)
+        hessian = curvature.whole_hessian(point.theta)
         iterates = conjugate_gradient(hessian, self.objective.penalty, curvature.preconditioner.solve, point.gradient)
         for count, iterate in enumerate(iterates):
             if iterate.remaining / 2 <= enough or count >= limit:
