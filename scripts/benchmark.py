@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from benchmarks import accuracy, costs, fits, processes
+from benchmarks import accuracy, costs, fits, frames, processes
 
 SECTIONS = {
     "accuracy": accuracy.ulps,
@@ -23,6 +23,8 @@ SECTIONS = {
     "sparse": fits.sparse,
     "text": fits.text,
     "onehot": fits.one_hot,
+    "frame": frames.categories,
+    "estimator": frames.estimator,
     "command": processes.command,
     "start": processes.first_call,
     "ranks": processes.ranks,

@@ -3,11 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import _forks  # noqa: F401  (it must be there before a fork, to hear of it)
+
 if TYPE_CHECKING:
     from .costs.bce import BCECost, bce_cost
     from .costs.log_loss import log_loss
     from .costs.logistic import logistic_cost
-    from .model_file import load_model
+    from .model_file import load_model, save_model
     from .modules import BCECostLoss, LogisticUnit
     from .training.fit import fit, fit_path
     from .training.inference import Inference
@@ -31,6 +33,7 @@ _HOMES = {
     "load_model": "model_file",
     "log_loss": "costs.log_loss",
     "logistic_cost": "costs.logistic",
+    "save_model": "model_file",
 }
 __all__ = [
     "BCECost",
@@ -46,6 +49,7 @@ __all__ = [
     "load_model",
     "log_loss",
     "logistic_cost",
+    "save_model",
 ]
 
 if not TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Takes NumPy arrays and sparse matrices as tensors, sharing their memory where torch can."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
@@ -11,6 +12,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 
+class Frame(Protocol):
+    """A pandas, polars or Arrow table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
 class SciPySparse(Protocol):
     """Any of SciPy's sparse arrays and matrices, which this module does not import."""
 
@@ -18,7 +26,7 @@ class SciPySparse(Protocol):
 
 
 Vector: TypeAlias = Tensor | ArrayLike
-Matrix: TypeAlias = Tensor | ArrayLike | SciPySparse
+Matrix: TypeAlias = Tensor | ArrayLike | SciPySparse | Frame
 
 
 def as_tensor(name: str, value: Any, canonical: bool = True) -> Tensor:
@@ -41,6 +49,22 @@ def as_tensor(name: str, value: Any, canonical: bool = True) -> Tensor:
     if not array.flags.writeable:
         array = np.asarray(_WritableView(array))
     return torch.from_numpy(array)
+
+
+def is_frame(value: Any) -> bool:
+    """Whether it is a pandas, polars or Arrow table, with none of them imported."""
+    return hasattr(type(value), "columns")
+
+
+def refuse_other_indexes(**given: Any) -> None:
+    """Rows are paired by position, which is not what a pandas user means if the indexes differ."""
+    indexes = {name: value.index for name, value in given.items() if hasattr(getattr(value, "index", None), "equals")}
+    for (first, index), (second, other) in itertools.pairwise(indexes.items()):
+        if len(index) == len(other) and not index.equals(other):
+            raise ValueError(
+                f"the indexes of {first} and {second} differ, so their rows may not belong together; align them with "
+                f"{second}.loc[{first}.index], or pair them by position with {second}.to_numpy()"
+            )
 
 
 class _WritableView:

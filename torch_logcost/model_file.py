@@ -3,38 +3,67 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from ._files import replacing
-from .tabular.schema import Column, Schema
+from .tabular.schema import Classes, Column, Schema
 
 if TYPE_CHECKING:
     from .modules import LogisticUnit
+    from .training.result import FitResult
 
-FORMAT_VERSION = 1
-
-
-def _checksum(state: dict[str, np.ndarray], metadata: dict[str, str]) -> str:
-    described = json.dumps({key: metadata[key] for key in Schema._fields}, sort_keys=True).encode()
-    return hashlib.sha256(described + b"".join(state[name].tobytes() for name in sorted(state))).hexdigest()
+FORMAT_VERSION = 2
+_VERSION_1_FIELDS = ("columns", "target", "positive_class", "negative_class", "positions")
 
 
-def write_model(path: Path, state: dict[str, np.ndarray], schema: Schema) -> None:
+class Model(NamedTuple):
+    state: dict[str, np.ndarray]
+    schema: Schema
+    status: str | None  # how the fit ended; version 1 did not say
+
+    @classmethod
+    def of(cls, result: "FitResult", schema: Schema) -> "Model":
+        state = {name: values.cpu().double().numpy() for name, values in result.unit.state_dict().items()}
+        return cls(state, schema, str(result.status))
+
+
+def _checksum(state: dict[str, np.ndarray], metadata: dict[str, str], version: int) -> str:
+    described: dict[str, object]
+    if version == 1:
+        described = {key: metadata[key] for key in _VERSION_1_FIELDS}
+    else:
+        described = {key: value for key, value in metadata.items() if key != "sha256"}
+        described["tensors"] = {name: [str(values.dtype), values.shape] for name, values in state.items()}
+    text = json.dumps(described, sort_keys=True).encode()
+    return hashlib.sha256(text + b"".join(state[name].tobytes() for name in sorted(state))).hexdigest()
+
+
+def write_model(path: Path, model: Model) -> None:
+    state, schema, status = model
+    columns = [
+        {key: value for key, value in column._asdict().items() if value is not None} for column in schema.columns
+    ]
     metadata = {
-        **schema._asdict(),
         "format_version": str(FORMAT_VERSION),
-        "columns": json.dumps([column._asdict() for column in schema.columns], separators=(",", ":")),
+        "status": str(status),
+        "target": schema.target,
+        "positive_class": schema.classes.positive,
+        "negative_class": schema.classes.negative,
+        "against_rest": json.dumps(schema.classes.against_rest),
+        "columns": json.dumps(columns, separators=(",", ":")),
         "positions": json.dumps(schema.positions),
+        "missing": json.dumps(schema.missing),
+        "trials": json.dumps(schema.trials),
     }
     with replacing(path) as stream:
-        stream.write(save(state, metadata | {"sha256": _checksum(state, metadata)}))
+        stream.write(save(state, metadata | {"sha256": _checksum(state, metadata, FORMAT_VERSION)}))
 
 
-def read_model(path: str | Path) -> tuple[dict[str, np.ndarray], Schema]:
+def read_model(path: str | Path) -> Model:
     Path(path).open("rb").close()  # Python's own error names the file and the cause
     try:
         with safe_open(path, "numpy") as file:
@@ -42,27 +71,51 @@ def read_model(path: str | Path) -> tuple[dict[str, np.ndarray], Schema]:
             version = int(metadata["format_version"])
             if version <= FORMAT_VERSION:
                 state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
-                if metadata["sha256"] != _checksum(state, metadata):
+                if metadata["sha256"] != _checksum(state, metadata, version):
                     raise ValueError("its checksum does not match")
-                columns = [Column(**column) for column in json.loads(metadata["columns"])]
-                classes = metadata["positive_class"], metadata["negative_class"]
-                schema = Schema(columns, metadata["target"], *classes, json.loads(metadata["positions"]))
-                if state["weight"].shape != (len(schema.feature_names),):
-                    raise ValueError("its weights do not match its columns")
-                return state, schema
+                schema = _schema(metadata)
+                shapes = {"weight": (len(schema.feature_names),), "bias": ()}
+                if "weight" not in state or any(v.shape != shapes.get(k) or v.dtype != float for k, v in state.items()):
+                    raise ValueError("its tensors do not match its columns")
+                return Model(state, schema, metadata.get("status"))
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged, or is not a torch-logcost model: {cause}") from error
     raise ValueError(f"{path} has format version {version}, newer than {FORMAT_VERSION}; upgrade torch-logcost")
 
 
+def _schema(metadata: dict[str, str]) -> Schema:
+    against_rest, missing, trials = (
+        json.loads(metadata.get(key, "null")) for key in ("against_rest", "missing", "trials")
+    )
+    return Schema(
+        columns=[Column(**column) for column in json.loads(metadata["columns"])],
+        target=metadata["target"],
+        classes=Classes(metadata["positive_class"], metadata["negative_class"], bool(against_rest)),
+        positions=json.loads(metadata["positions"]),
+        missing=missing,
+        trials=trials,
+    )
+
+
+def save_model(result: "FitResult", path: str | Path) -> None:
+    """Saves a fit for `load_model` and `torch-logcost predict`. A file that is there is replaced whole, or not at all.
+
+    A fit to a data frame keeps its columns' names and levels. A fit to a matrix takes columns by position.
+    """
+    if not hasattr(result, "unit"):
+        raise TypeError(f"save_model takes the result of fit, and then a path, but was given a {type(result).__name__}")
+    schema = result.unit.schema or Schema.unnamed(result.unit.in_features, Classes(), result._was_sparse)
+    write_model(Path(path), Model.of(result, schema))
+
+
 def load_model(path: str | Path) -> "LogisticUnit":
-    """The unit that `torch-logcost train --out` saved, with `feature_names` and `positive_class` set on it."""
+    """The unit that `save_model` or `torch-logcost train --out` saved. It takes raw data frames."""
     import torch  # here, because `torch-logcost predict` does without it
 
     from .modules import LogisticUnit
 
-    state, schema = read_model(path)
-    unit = LogisticUnit.from_parameters(**{name: torch.from_numpy(values) for name, values in state.items()})
-    vars(unit).update(feature_names=schema.feature_names, positive_class=schema.positive_class)
-    return unit
+    state, schema, _ = read_model(path)
+    return LogisticUnit.from_parameters(
+        **{name: torch.from_numpy(values) for name, values in state.items()}
+    ).with_schema(schema)

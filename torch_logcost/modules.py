@@ -1,14 +1,13 @@
 """The `nn.Module` forms: the logistic unit and the loss."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from ._arrays import as_tensor
+from ._arrays import Matrix, Vector, as_tensor, is_frame, refuse_other_indexes
 from ._checks import check_options
 from .costs.bce import bce_cost
 from .costs.logistic import check_features, linear_logits, logistic_cost
+from .tabular.schema import Schema
 
 torch.fx.wrap("bce_cost")  # symbolic tracing keeps it as one call, as it keeps torch's loss
 
@@ -18,8 +17,11 @@ class LogisticUnit(nn.Module):
 
     One unit has a weight of shape (in_features,) and a scalar bias, and gives logits of shape (...,).
     With `out_features=k` it gives (..., k), and has `nn.Linear`'s `state_dict` and initial values.
-    X may be a tensor, a NumPy array or a sparse matrix.
+    X may be a tensor, a NumPy array or a sparse matrix. A unit that was fitted to a data frame, or loaded,
+    also takes a frame by its columns' names, and has `feature_names` and `positive_class`.
     """
+
+    schema: Schema | None = None
 
     def __init__(
         self,
@@ -45,31 +47,51 @@ class LogisticUnit(nn.Module):
         unit.weight, unit.bias = nn.Parameter(weight), None if bias is None else nn.Parameter(bias)
         return unit
 
+    def with_schema(self, schema: Schema) -> "LogisticUnit":
+        self.schema, self.feature_names, self.positive_class = schema, schema.feature_names, schema.classes.positive
+        return self
+
     def reset_parameters(self) -> None:
         bound = max(self.in_features, 1) ** -0.5
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Tensor:
+    def forward(self, X: Matrix, y: Vector | None = None, *, sample_weight: Vector | None = None) -> Tensor:
         """The logits; or, given y, the fused cost, for wrappers such as DDP that see only `forward`."""
         if y is not None:
             return self.cost(X, y, sample_weight=sample_weight)
-        X, weight = as_tensor("X", X), self.weight
+        X, weight = X if isinstance(X, Tensor) else self._features(X), self.weight
         check_features(X, weight)
         return linear_logits(X, weight, self.bias)
 
-    def cost(self, X: Any, y: Any, *, sample_weight: Any = None) -> Tensor:
+    def cost(self, X: Matrix, y: Vector, *, sample_weight: Vector | None = None) -> Tensor:
         """J, the mean loss: `logistic_cost` with this unit's parameters."""
+        if not isinstance(X, Tensor):
+            refuse_other_indexes(X=X, y=y, sample_weight=sample_weight)
+            X = self._features(X)
+        if self.schema is not None and not isinstance(y, Tensor):
+            from .tabular.frames import apply_classes
+
+            y = as_tensor("y", apply_classes(y, self.schema.classes)).to(X.device)
         return logistic_cost(X, y, self.weight, self.bias, sample_weight=sample_weight)
 
-    def predict_proba(self, X: Any) -> Tensor:
-        return torch.sigmoid(self(X))
+    def predict_proba(self, X: Matrix) -> Tensor:
+        """σ of the logits. It carries a gradient only if X is a tensor, so other results go straight into NumPy."""
+        logits = self(X)
+        return torch.sigmoid(logits if isinstance(X, Tensor) else logits.detach())
 
-    def predict(self, X: Any) -> Tensor:
+    def predict(self, X: Matrix) -> Tensor:
         """1 where the probability is over a half, else 0, in the logits' dtype. NaN stays NaN."""
         with torch.no_grad():
             logits = self(X)
             return torch.where(logits.isnan(), logits, logits > 0)
+
+    def _features(self, X: Matrix) -> Tensor:
+        if self.schema is None or not is_frame(X):
+            return as_tensor("X", X)
+        from .tabular.frames import apply_encoder
+
+        return as_tensor("X", apply_encoder(X, self.schema)).to(self.weight.device)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

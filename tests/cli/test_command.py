@@ -14,43 +14,29 @@ import pyarrow.parquet
 import pytest
 import safetensors.numpy
 import torch
-from reference import ROOT, labels, newton, run_python
+from reference import ROOT, newton, run_python
+from sales import (
+    AGE,
+    BODY,
+    CITY,
+    CLEAN,
+    COST,
+    HEADER,
+    INCOME,
+    LINES,
+    B,
+    W,
+    X,
+    Y,
+    assert_clean_fit,
+    predictions,
+    with_column,
+    write,
+)
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from torch_logcost import load_model
-
-random = np.random.default_rng(0)
-AGE, INCOME = random.integers(18, 70, 300), random.uniform(500, 5000, 300).round(2)
-CITY = random.choice(["Oslo", "Bern", "Kyiv"], 300)
-X = np.column_stack([AGE, INCOME, CITY == "Kyiv", CITY == "Oslo"])
-Y = labels(X @ [0.05, -0.0005, 1, -1] - 1, random)
-W, B, COST = newton(X, Y)
-HEADER = "age,income,city,bought\n"
-BODY = "".join(f"{a},{i},{c},{'yes' if y else 'no'}\n" for a, i, c, y in zip(AGE, INCOME, CITY, Y, strict=True))
-CLEAN = HEADER + BODY
-LINES = CLEAN.splitlines(keepends=True)
-
-
-def write(text, name="table.csv"):
-    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return name
-
-
-def with_column(name, cells):
-    return "".join(f"{cell},{line}" for cell, line in zip([name, *cells], LINES, strict=True))
-
-
-def assert_clean_fit(found):
-    assert [*found["coefficients"].values(), found["intercept"]] == pytest.approx([*W, B], rel=1e-7)
-    assert (found["rows"], found["status"]) == (300, "converged")
-
-
-def predictions(shown):
-    header, *lines = shown.splitlines()
-    assert header == "probability,prediction"
-    return [float(line.split(",")[0] or "nan") for line in lines], [line.split(",")[1] for line in lines]
-
 
 SAVED_AS = {
     "clean": CLEAN,
@@ -70,6 +56,20 @@ SAVED_AS = {
     "letter case in labels": CLEAN.replace("yes", "YES", 20).replace("no\n", "No\n", 20),
     "true and false": CLEAN.replace("yes", "True").replace("no\n", "FALSE\n"),
     "signs": CLEAN.replace("yes", "+1").replace("no\n", "-1\n"),
+    "spaces": CLEAN.replace(",", " "),
+    "aligned": "".join("".join(f"{cell:>9}" for cell in line.strip().split(",")) + "  \n" for line in LINES),
+    "spaces and decimal commas": CLEAN.replace(",", " ").replace(".", ","),
+    "write.table": re.sub(r"([A-Za-z]+)", r'"\1"', HEADER + "".join(f"{i},{row}" for i, row in enumerate(LINES[1:])))
+    .replace(",", " ")
+    .replace("Bern", 'B\\"e, r n'),
+    "a header one cell short": HEADER + "".join(f"r{i},{row}" for i, row in enumerate(LINES[1:])),
+    "a header with a trailing separator": HEADER.replace("\n", ",\n") + BODY,
+    "rows with a trailing separator": HEADER + BODY.replace("\n", ",\n"),
+    "many empty columns": CLEAN.replace("\n", ",,,,,,\n"),
+    "two columns of row names": ",," + HEADER + "".join(f"{i // 9},{i % 9},{row}" for i, row in enumerate(LINES[1:])),
+    "cp1252": CLEAN.replace("Bern", "Bërn €").encode("cp1252"),
+    "UTF-16": CLEAN.replace(",", "\t").replace("Bern", "Bërn").encode("utf-16"),
+    "plus and minus": CLEAN.replace("yes", "+").replace("no\n", "-\n"),
     "years as names": "2019,2020,city,bought\n" + BODY,
 }
 
@@ -111,7 +111,7 @@ def test_options_that_choose_columns_and_classes(command):
         "train", "table.csv", "--features", "age, income, city", "--categorical", "city", "--positive", "NO", "--json"
     )
     assert flipped["positive_class"] == "no" and flipped["coefficients"]["city=10"] == pytest.approx(-W[3])
-    weights = random.integers(0, 4, 300)
+    weights = np.random.default_rng(1).integers(0, 4, 300)
     weighted = command("train", write(with_column("n", weights)), "--weight", "n", "--l2", 0.1, "--json")
     assert weighted["cost"] == pytest.approx(newton(X, Y, 0.1, weights)[2], rel=1e-10)
 
@@ -138,20 +138,26 @@ REFUSED = [
     (CLEAN, "--out table.csv", "would overwrite"),
     (CLEAN, "--out nowhere/model", "folder"),
     (CLEAN, "--l2 -1", "l2"),
-    (with_column("user_id", random.permutation(300)), "", "identifier.*--drop user_id"),
-    (with_column("", range(300)), "", "identifier.*--drop column1"),
-    (with_column("note", [f"text {i}" for i in range(300)]), "", "free text.*--drop note"),
-    (with_column("day", ["2024-01-05", "2024-01-06"] * 150), "", "dates.*--drop day"),
     (with_column("fee", ["$5", "$7"] * 150), "", r"'fee'.*'\$5'"),
     (with_column("age", AGE), "", "more than one column.*'age'"),
     (with_column("w", [-1] * 300), "--weight w", "'w' is -1 in row 1"),
     ("a;y\n1,234;0\n2,345;1\n", "", "decimals or thousands"),
     ("a,b,c\n" + BODY, "", "names 3 columns"),
-    (CLEAN.replace(",", " "), "", "separated by"),
+    (CLEAN.replace(",", "~"), "", "separated by"),
+    (CLEAN + '3,1,"Oslo,no\n4,1,Bern,no\n', "", "line 302 opens a quote"),
+    (CLEAN + '3,1,"Oslo,no\n4,1,Bern",no\n', "", "line 302 opens a quote that"),
+    (CLEAN.replace("\n", ",ok\n").replace("no,ok", 'no,"ok', 1), "", "opens a quote that runs"),
+    ("a;y\n2.465;0\n812;1\n", "", "'2.465'.*point could mark.*--decimal"),
+    ("a\ty\n812\t1\n" + "1\t0\n" * 300 + "2.465\t0\n", "", "'2.465' in row 302"),
+    (with_column("rate", ["3.5%", "4"] * 150), "", "percentages.*row 2"),
+    (with_column("n", ["" if y else 1 for y in Y]), "", "every row with another class.*in 'n'"),
+    ("exposed,total,cases\n1,100,30\n0,100,10\n", "--weight total", "--trials total"),
+    ("exposed,total,cases\n1,100,130\n0,100,10\n", "--trials total", "row 1 has 130 out of 100"),
+    ("name,y\n" + "".join(f"n{i},{i % 2}\n" for i in range(30)), "", "no feature column is left; 'name'"),
+    (b"RDX3\nX\n\0\0\0\3" + bytes(range(256)), "", "binary file"),
+    (b"ARROW1\0\0", "", "binary file in a format"),
     (HEADER, "", "no rows"),
     ("", "", "no table"),
-    (CLEAN.replace("Bern", "Zürich").encode("cp1252"), "", "UTF-8"),
-    (CLEAN.encode("utf-16"), "", "UTF-8"),
     (("1," * 60_000 + "0\n") * 2, "", "60,001 columns.*50,000"),
     ("a,y\n" + "".join(f"k{i},{i % 2}\n" for i in range(10_001)), "--categorical a", "limit of 10,000 levels"),
     ("1 1:1\n0 999999999:1\n", "", "limit"),
@@ -172,7 +178,7 @@ def test_files_that_are_not_what_they_say(command, name):
 def test_the_report(command):
     shown = command("train", write(CLEAN))
     assert not shown.err and "positive class is yes" in shown.out and f"{COST:.9f}" in shown.out
-    assert re.search(rf"city=Oslo +{W[3]:.6g} +[\d.]+ +{np.exp(W[3]):.6g}", shown.out)
+    assert re.search(rf"city=Oslo +{W[3]:.6g}( +[-\d.e]+){{5}} +{np.exp(W[3]):.6g}", shown.out)
     found, logits = command("train", "table.csv", "--features", "city", "--json"), X[:, 2:] @ [1, -1]
     assert found["auc"] == pytest.approx(roc_auc_score(Y, logits))
     assert command("train", "table.csv", "--json")["accuracy"] == pytest.approx(np.mean((X @ W + B > 0) == Y))
@@ -242,10 +248,13 @@ def test_damaged_and_newer_models(command):
     command("train", write(CLEAN), "--out", "model")
     whole = Path("model").read_bytes()
     foreign = safetensors.numpy.save({"weight": np.zeros(3)})
-    for damaged in (b"", whole[:-5], whole[:-1] + b"\x00", whole.replace(b"Kyiv", b"Kiev"), foreign):
+    old = (ROOT / "tests/fixtures/model_v1.safetensors").read_bytes()
+    renamed = [each.replace(b'"bias"', b'"cias"') for each in (whole, old)]
+    edited = [whole.replace(b"Kyiv", b"Kiev"), whole.replace(b"converged", b"separated"), whole.replace(b"F64", b"I64")]
+    for damaged in (b"", whole[:-5], whole[:-1] + b"\x00", foreign, *renamed, *edited):
         assert "damaged" in command("predict", write(damaged, "model"), "table.csv", code=1).err
-    with pytest.raises(ValueError, match="version 2, newer"):
-        load_model(write(whole.replace(b'"format_version":"1"', b'"format_version":"2"'), "model"))
+    with pytest.raises(ValueError, match="version 3, newer"):
+        load_model(write(whole.replace(b'"format_version":"2"', b'"format_version":"3"'), "model"))
 
 
 def test_a_failed_run_leaves_the_old_model_whole(command, monkeypatch):

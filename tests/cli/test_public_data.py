@@ -22,7 +22,7 @@ KNOWN = {
         "0.492273 0.000232 0.000008 0.236257",
         "0.078577",
     ),
-    "saheart.csv": ("--drop row.names,adiposity,typea", "-4.130 0.006 0.080 0.185 0.939 -0.035 0.001 0.043", "", ""),
+    "saheart.csv": ("--drop adiposity,typea", "-4.130 0.006 0.080 0.185 0.939 -0.035 0.001 0.043", "", ""),
     "titanic_train.csv": (
         "--target Survived --features Pclass,Sex,Age,SibSp,Parch,Fare",
         "5.389003 -1.242249 -2.634845 -0.043953 -0.375755 -0.061937 0.002160",
@@ -37,7 +37,10 @@ KNOWN = {
     ),
     "spambase.data": ("", "", "", "0.197322916"),
     "bank.csv": ("", "", "", "0.240394973"),
-    "menarche.csv": ("--target Menarche --weight Total --features Age", "-21.22639 1.63197", "0.7707 0.05895", ""),
+    "wells.dat": ("--target switch --features arsenic,dist,assoc,educ", "", "", "0.646991057"),
+    "german.data": ("", "", "", "0.447908893"),
+    "kaggle_breast_cancer.csv": ("--target diagnosis --features radius_mean,texture_mean", "", "", "0.255820129"),
+    "menarche.csv": ("--target Menarche --trials Total --features Age", "-21.22639 1.63197", "0.7707 0.05895", ""),
 }
 
 
@@ -81,7 +84,7 @@ def test_polynomial_features_with_a_penalty(data):
 
 
 def test_the_endometrial_data_is_separated_by_nv(command, data):
-    found = command("train", data / "endometrial.csv", "--drop", "rownames", "--json", code=3)
+    found = command("train", data / "endometrial.csv", "--json", code=3)
     assert found["status"] == "separated" and "column NV," in found["message"] and found["std_errors"]["NV"] is None
     table = np.loadtxt(data / "endometrial.csv", delimiter=",", skiprows=1)
     with pytest.warns(ConvergenceWarning):
@@ -92,6 +95,15 @@ def test_the_endometrial_data_is_separated_by_nv(command, data):
 def test_too_large_a_rate(command, data, lr):
     found = command("train", data / "ex2data1.txt", "--lr", lr, "--json", code=3)
     assert found["status"] == "diverged" and found["cost"] < 0.7 and "learning rate" in found["message"]
+
+
+def test_the_credit_data_has_plus_for_positive(command, data):
+    found = command("train", data / "crx.data", "--out", "model", "--json", code=3)
+    assert (found["status"], found["positive_class"]) == ("separated", "+")
+    assert_digits([found["cost"]], "0.278923819")
+    shown = command("predict", "model", data / "crx.data")
+    assert {line.split(",")[1] for line in shown.out.splitlines()[1:]} == {"+", "-", ""}
+    assert "ended as separated" in shown.err
 
 
 def test_svmlight_files(command, data):

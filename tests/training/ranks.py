@@ -7,6 +7,8 @@ import warnings
 from datetime import timedelta
 
 import numpy as np
+import pyarrow as pa
+import sales
 import scipy.sparse
 import torch
 import torch.distributed as dist
@@ -41,6 +43,13 @@ def problems():
     }
 
 
+def sorted_frame():
+    """No third of it holds every city or, for the first, both classes."""
+    order = np.lexsort((sales.CITY, sales.Y))
+    frame = pa.table({"age": sales.AGE[order], "city": sales.CITY[order]})
+    return frame, np.where(sales.Y, "yes", "no")[order]
+
+
 def summary(X, y, **options):
     with warnings.catch_warnings(action="ignore"):
         result = fit(X, y, **options)
@@ -71,6 +80,9 @@ def main(rank, store):
     found = {name: summary(X[mine], y[mine], group=group, **options) for name, (X, y, options) in problems().items()}
     X, y = base_data(300)
     found["path"] = [result.cost for result in fit_path(X[rank::3], y[rank::3], [1, 0.01], group=group)]
+    frame, names = sorted_frame()
+    shard = slice(100 * rank, 100 * rank + 100)
+    found["frame"] = repr(fit(frame[shard], names[shard], group=group).inference())
     found["ddp"] = ddp_gradient(X[rank::3], y[rank::3], torch.nn.parallel.DistributedDataParallel)
     odd = rank == 1
     found["errors"] = [

@@ -4,22 +4,24 @@ import argparse
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .text import printable, say
+from .._text import printable
+from .output import say
 
 TRAIN_EXAMPLES = """\
 examples:
   torch-logcost train                                  # the built-in breast cancer data
-  torch-logcost train loans.csv --target default --drop id --holdout 0.2 --out loans.safetensors
+  torch-logcost train loans.csv --target default --holdout 0.2 --out loans.safetensors
 """
 PREDICT_EXAMPLES = """\
-  torch-logcost predict loans.safetensors new.csv --out scores.csv
+  torch-logcost predict loans.safetensors new.csv --keep id --out scores.csv
 """
 EXIT_CODES = "\nexit codes: 0 done, 1 bad input, 2 bad options, 3 the fit did not converge"
-FORMATS = "CSV or TSV (gzipped too), Parquet, .npz or svmlight"
+FORMATS = "CSV or other delimited text (gzipped too), .xlsx, Parquet, .npz or svmlight; - is standard input"
+SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,6 +41,22 @@ def _fraction(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number between 0 and 1")
 
 
+def _separator(text: str) -> str:
+    separator = SEPARATOR_NAMES.get(text.lower(), text)
+    if len(separator) != 1 or not separator.isascii() or separator in '"\r\n':
+        raise argparse.ArgumentTypeError(f"{text!r} is not one ASCII character, tab or space")
+    return separator
+
+
+def _add_text_options(add: Callable[..., object]) -> None:
+    add(
+        "--separator", type=_separator, metavar="CHAR", help="between cells: a character, tab or space (default: guess)"
+    )
+    add("--header", choices=["yes", "no"], help="whether the first row names the columns (default: guess)")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or , (default: guess)")
+    add("--missing", metavar="A,B", help="the cells that mean missing, in place of NA and its like")
+
+
 def _parser(default_solver: str) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="torch-logcost",
@@ -53,7 +71,9 @@ def _parser(default_solver: str) -> argparse.ArgumentParser:
     add("--drop", metavar="A,B", help="leave these columns out")
     add("--categorical", metavar="A,B", help="treat these columns as categories")
     add("--weight", metavar="COL", help="how many times each row counts")
-    add("--positive", metavar="CLASS", help="the positive class (default: the later in sorted order)")
+    add("--trials", metavar="COL", help="the target counts successes out of this column")
+    add("--positive", metavar="CLASS", help="the positive class, against all others (default: the later of two)")
+    _add_text_options(add)
     add("--l2", type=float, default=0.0, metavar="X", help="add (X / 2) * |w|^2 to J")
     add("--no-bias", action="store_true", help="fit no intercept")
     add("--solver", choices=["auto", "gd"], default=default_solver, help="default: %(default)s")
@@ -69,13 +89,15 @@ def _parser(default_solver: str) -> argparse.ArgumentParser:
     ).add_argument
     add("model", type=Path, metavar="MODEL", help="a file from train --out")
     add("file", type=Path, metavar="FILE", help=FORMATS)
+    add("--keep", metavar="A,B", help="copy these columns to the output")
+    _add_text_options(add)
     add("--out", type=Path, metavar="CSV", help="write here (default: standard output)")
     return parser
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
     """Before any work, so that none is wasted and no input is lost."""
-    taken = [path for name in ("file", "model") if (path := getattr(options, name, None))]
+    taken = [path for name in ("file", "model") if (path := getattr(options, name, None)) and str(path) != "-"]
     for name in ("out", "plot"):
         if (path := getattr(options, name, None)) is None:
             continue

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .._files import replacing
-from .predict import probabilities
+from .._text import printable
 from .report import Report
-from .text import printable
+from .scores import probabilities
 
 CALIBRATION_BINS = 10
 MAX_POINTS = 3000
@@ -46,7 +46,7 @@ def _boundary(axes: Any, report: Report) -> None:
     data, schema = report.data, report.data.schema
     step = -(-len(data.y) // MAX_POINTS)
     X, y = data.X[::step] @ np.eye(2), data.y[::step]
-    for label, chosen in ((schema.negative_class, y <= 0.5), (schema.positive_class, y > 0.5)):
+    for label, chosen in ((schema.classes.negative, y <= 0.5), (schema.classes.positive, y > 0.5)):
         axes.scatter(*X[chosen].T, s=14, label=printable(f"{schema.target} = {label}".lstrip("_")))
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     grid = np.stack(np.meshgrid(np.linspace(left, right), np.linspace(bottom, top)), -1)

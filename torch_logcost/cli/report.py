@@ -4,14 +4,11 @@ import json
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from .._text import aligned, printable
 from ..tabular.training_data import Training
+from ..training.inference import Inference
 from ..training.result import FitResult
 from .scores import Scores
-from .text import printable
-
-MAX_TABLE_ROWS = 300
 
 
 class Report(NamedTuple):
@@ -21,17 +18,12 @@ class Report(NamedTuple):
     held_out: Scores | None
 
 
-def _terms(report: Report) -> tuple[list[tuple[str, float, float]], str]:
-    """(name, coefficient, standard error) with the intercept first, and why errors are absent if they are."""
-    unit, names = report.result.unit, report.data.schema.feature_names
-    values = unit.weight.tolist()
-    if unit.bias is not None:
-        names, values = ["(intercept)", *names], [unit.bias.item(), *values]
+def _table(result: FitResult) -> tuple[Inference, str]:
+    """And why it has no standard errors, if it has none."""
     try:
-        errors, note = report.result.inference().std_errors.tolist(), ""
+        return result.inference(), ""
     except ValueError as error:
-        errors, note = [math.nan] * len(names), f"{str(error).capitalize()}."
-    return list(zip(names, values, errors, strict=True)), note
+        return result._table(), f"{str(error).capitalize()}."
 
 
 def as_json(report: Report) -> str:
@@ -39,20 +31,28 @@ def as_json(report: Report) -> str:
         return value if math.isfinite(value) else None
 
     data, result, fitted, held_out = report
-    terms = _terms(report)[0]
-    _, intercept, intercept_error = ("", 0.0, math.nan) if result.unit.bias is None else terms.pop(0)
+    table, names, has_bias = _table(result)[0], data.schema.feature_names, result.unit.bias is not None
+    errors, p_values = ([finite(value) for value in values.tolist()] for values in (table.std_errors, table.p_values))
+    intervals = [
+        [low, high] if low == low else None
+        for low, high in zip(table.lower.tolist(), table.upper.tolist(), strict=True)
+    ]
     return json.dumps(
         {
             "status": result.status,
             "cost": result.cost,
             "iterations": result.iterations,
+            "l2": result.l2,
             "rows": fitted.rows,
             "dropped_rows": data.dropped_rows,
-            "positive_class": data.schema.positive_class,
-            "intercept": intercept,
-            "coefficients": {name: value for name, value, _ in terms},
-            "std_errors": {name: finite(error) for name, _, error in terms},
-            "intercept_std_error": finite(intercept_error),
+            "unused_columns": data.unused,
+            "positive_class": data.schema.classes.positive,
+            "intercept": 0.0 if result.unit.bias is None else result.unit.bias.item(),
+            "coefficients": dict(zip(names, result.unit.weight.tolist(), strict=True)),
+            "std_errors": dict(zip(names, errors[has_bias:], strict=True)),
+            "p_values": dict(zip(names, p_values[has_bias:], strict=True)),
+            "intervals": dict(zip(names, intervals[has_bias:], strict=True)),
+            "intercept_std_error": errors[0] if has_bias else None,
             "accuracy": fitted.accuracy,
             "auc": finite(fitted.auc),
             "holdout": held_out and {name: finite(value) for name, value in held_out._asdict().items()},
@@ -63,31 +63,20 @@ def as_json(report: Report) -> str:
 
 def as_text(report: Report) -> str:
     data, result, fitted, held_out = report
-    (terms, note), schema = _terms(report), data.schema
-    lines = [f"Target {schema.target}: the positive class is {schema.positive_class}, against {schema.negative_class}."]
-    if baselines := [f"{name}={levels[0]}" for name, levels in schema.columns if levels]:
+    (table, note), schema = _table(result), data.schema
+    lines = [
+        f"Target {schema.target}: the positive class is {schema.classes.positive}, against {schema.classes.negative}."
+    ]
+    if baselines := [f"{column.name}={column.levels[0]}" for column in schema.columns if column.levels]:
         lines.append(f"Baselines: {', '.join(baselines)}.")
-    if len(terms) > MAX_TABLE_ROWS:
-        note = f"These are the first {MAX_TABLE_ROWS} of {len(terms):,}; --json gives all. {note}"
-    with np.errstate(over="ignore"):
-        cells = [
-            [name, f"{value:.6g}", f"{error:.6g}" if math.isfinite(error) else "-", f"{np.exp(value):.6g}"]
-            for name, value, error in terms[:MAX_TABLE_ROWS]
-        ]
-    lines += ["", *_aligned([["", "coefficient", "std error", "odds ratio"], *cells]), *[note] * bool(note), ""]
+    lines += ["", *str(table).splitlines(), *[note] * bool(note), ""]
     cells = [
         [name, f"{scores.rows:,}", f"{scores.cost:.9f}", f"{scores.accuracy:.4f}", f"{scores.auc:.4f}"]
         for name, scores in (("fitted", fitted), ("held out", held_out))
         if scores
     ]
-    lines += [*_aligned([["", "rows", "J", "accuracy", "AUC"], *cells]), ""]
+    lines += [*aligned([["", "rows", "J", "accuracy", "AUC"], *cells]), ""]
     if result.l2:
         lines.append(f"With the penalty, the cost is {result.cost:.9f}.")
     lines.append(f"Stopped after {result.iterations} steps: {result.status}. {result.message}")
     return "\n".join(map(printable, lines))
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    first, *others = (min(48, max(map(len, column))) for column in zip(*rows, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]

@@ -1,11 +1,11 @@
-"""How well logits fit labels. A weighted or fractional row counts as that much of each class."""
+"""How well logits fit labels. A weighted or fractional row counts as that much of each class.
 
-from typing import NamedTuple
+In NumPy, so that `predict` need not load torch.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-
-from ..costs.bce import bce_cost
 
 
 class Scores(NamedTuple):
@@ -15,11 +15,21 @@ class Scores(NamedTuple):
     auc: float
 
 
+def logits_of(X: Any, state: dict[str, np.ndarray]) -> np.ndarray:
+    return X @ state["weight"] + state.get("bias", 0.0)
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-logits))
+
+
 def score(logits: np.ndarray, y: np.ndarray, weight: np.ndarray | None) -> Scores:
     shares = np.full(len(y), 1 / len(y)) if weight is None else weight / weight.sum()
     positive = shares * y
     negative = shares - positive
-    cost = bce_cost(*map(torch.from_numpy, (logits, y, shares)), reduction="sum").item()
+    wrong = np.where(logits > 0, negative, positive)
+    cost = float((wrong * np.abs(logits) + shares * np.log1p(np.exp(-np.abs(logits)))).sum())
     return Scores(len(y), cost, float(np.where(logits > 0, positive, negative).sum()), _auc(logits, positive, negative))
 
 

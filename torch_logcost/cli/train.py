@@ -2,18 +2,19 @@
 
 import importlib.util
 import sys
-import warnings
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from ..model_file import write_model
-from ..tabular.tables import read_table
+from .._text import counted
+from ..model_file import Model, write_model
+from ..tabular.readers import read_table
 from ..tabular.training_data import Roles, Training, training_data
-from .predict import logits_of
-from .text import say
+from .options import listed, text_options
+from .output import say
+from .scores import logits_of, score
 
 EXAMPLE = Path(__file__).parent / "data" / "wdbc.csv"
 NOT_CONVERGED = 3
@@ -25,34 +26,34 @@ def train(options: Namespace) -> int:
     # Reading leaves Python's lock free, so torch and the kernels load in its shadow.
     with ThreadPoolExecutor(1) as reader:
         reading = reader.submit(_read, options)
-        from ..training.fit import fit
-        from ..training.result import ConvergenceWarning
+        from ..training.fit import fit_quietly
         from .report import Report, as_json, as_text
-        from .scores import score
 
         if not reading.done():
-            score(np.zeros(1), np.zeros(1), None)  # loads numba
+            fit_quietly(np.eye(3, 2, order="F"), np.array([0.5, 0.4, 0.6]))  # loads numba and the kernels
         data = reading.result()
-    if data.are_counts:
-        say(f"{data.schema.target!r} is read as a count of positives, out of each row's weight.")
+    for note in data.notes:
+        say(note)
+    if data.unused:
+        reasons = "; ".join(f"{name!r} {reason}" for name, reason in data.unused.items())
+        say(f"Left out {counted(len(data.unused), 'column')}: {reasons}. --features or --categorical overrules that.")
     if data.dropped_rows:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in data.missing.items())
-        say(f"Dropped {data.dropped_rows:,} rows for missing values: {counts}.")
+        say(f"Dropped {counted(data.dropped_rows, 'row')} for missing values: {counts}.")
 
     held = _held_out_rows(data.y, options.holdout)
     weight = data.weight if not held.any() else ~held * (1.0 if data.weight is None else data.weight)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # the report says it
-        result = fit(
-            data.X,
-            data.y,
-            sample_weight=weight,
-            bias=not options.no_bias,
-            progress=sys.stderr.isatty(),
-            **{name: getattr(options, name) for name in ("l2", "solver", "lr", "max_iter", "device")},
-        )
+    result = fit_quietly(  # the report says how it ended
+        data.X,
+        data.y,
+        sample_weight=weight,
+        bias=not options.no_bias,
+        progress=sys.stderr.isatty(),
+        **{name: getattr(options, name) for name in ("l2", "solver", "lr", "max_iter", "device")},
+    )
     result.column_names = data.schema.feature_names
-    state = {name: values.numpy() for name, values in result.unit.state_dict().items()}
-    logits = logits_of(data.X, state)
+    model = Model.of(result, data.schema)
+    logits = logits_of(data.X, model.state)
     fitted, held_out = (
         score(logits[rows], data.y[rows], None if data.weight is None else data.weight[rows]) if rows.any() else None
         for rows in (~held, held)
@@ -65,7 +66,7 @@ def train(options: Namespace) -> int:
     if options.out and not converged and options.out.exists():
         say(f"{options.out} is left as it was, because this fit ended as {result.status}.")
     elif options.out:
-        write_model(options.out, state, data.schema)
+        write_model(options.out, model)
     if options.plot:
         from .plots import draw
 
@@ -77,10 +78,8 @@ def train(options: Namespace) -> int:
 
 
 def _read(options: Namespace) -> Training:
-    as_text = [name.strip() for name in (options.categorical or "").split(",") if name.strip()]
-    return training_data(
-        read_table(options.file or EXAMPLE, as_text), Roles(*(getattr(options, name) for name in Roles._fields))
-    )
+    table = read_table(options.file or EXAMPLE, text_options(options)._replace(as_text=listed(options.categorical)))
+    return training_data(table, Roles(*(getattr(options, name) for name in Roles._fields)))
 
 
 def _held_out_rows(y: np.ndarray, fraction: float | None) -> np.ndarray:

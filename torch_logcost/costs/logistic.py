@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import as_csr, as_tensor
+from .._arrays import Matrix, Vector, as_csr, as_tensor
 from .._checks import check_tensor, explain_nan, refuse
 from .._torch_internals import direct_apply
 from ..kernels import backend_for, is_traced
@@ -19,7 +19,9 @@ from .reduction import as_scalar, is_ordinary_backward, plain_slopes
 FEW_LOGITS = 2**16  # up to here a many-label head gains nothing from tiles
 
 
-def logistic_cost(X: Any, y: Any, w: Any, b: Any = None, *, sample_weight: Any = None) -> Tensor:
+def logistic_cost(
+    X: Matrix, y: Matrix, w: Vector, b: Vector | None = None, *, sample_weight: Vector | None = None
+) -> Tensor:
     """J(w, b) = `bce_cost(X @ w.T + b, y)`, reading X once and never holding all the logits.
 
     Args:
@@ -29,7 +31,10 @@ def logistic_cost(X: Any, y: Any, w: Any, b: Any = None, *, sample_weight: Any =
         b: a number or a one-element tensor, or (k,) for k labels.
         sample_weight: (...,), not negative. The cost divides by its sum, so whole numbers repeat rows.
     """
-    X, y, w, b, sample_weight = _checked(X, y, w, b, sample_weight)
+    return _cost(*_checked(X, y, w, b, sample_weight))
+
+
+def _cost(X: Tensor, y: Tensor, w: Tensor, b: Tensor | None, sample_weight: Tensor | None) -> Tensor:
     unfused = y.requires_grad or (sample_weight is not None and sample_weight.requires_grad)
     unfused = unfused or (w.dim() == 2 and y.numel() <= FEW_LOGITS and X.dtype == w.dtype and sample_weight is None)
     if is_traced(X, y, w, b, sample_weight) or unfused or (X.requires_grad and X.layout != torch.strided):

@@ -2,19 +2,21 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from decimal import Decimal
 
-_EXPONENT = r"(?:[eE][+-]?\d+)?"
+_EXPONENT = r"(?:[eE][+-]?\d{1,9})?"
 PLAIN_NUMBER = rf"[+-]?(?:\d+\.?\d*|\.\d+){_EXPONENT}"
 SPACES = " \u00a0\u202f'’"
 GROUP_MARKS = {".": "," + SPACES, ",": "." + SPACES}
+PERCENT = r"[ \x{00a0}\x{202f}]?%$"  # in Arrow's syntax
 # By decimal mark. Thousands may be grouped with the other mark, a space or an apostrophe.
 NUMBER = {
     mark: rf"[+\-−]?(?:(?:\d+|[1-9]\d?\d?(?:[{groups}]\d\d\d)+)(?:[{mark}]\d*)?|[{mark}]\d+){_EXPONENT}"
     for mark, groups in GROUP_MARKS.items()
 }
-ANY_NUMBER = rf"(?:{NUMBER['.']}|{NUMBER[',']})"
-AMOUNT = rf"[-(]?[$€£¥]\s?{ANY_NUMBER}\)?|{ANY_NUMBER}\s?[%$€£¥]|\({ANY_NUMBER}\)"
+BARE_NUMBER = rf"(?:{NUMBER['.']}|{NUMBER[',']})"
+ANY_NUMBER = f"{BARE_NUMBER}(?:[ \u00a0\u202f]?%)?"
+AMOUNT = rf"[-(]?[$€£¥]\s?{BARE_NUMBER}\)?|{BARE_NUMBER}\s?[$€£¥]|\({BARE_NUMBER}\)"
 DATE = (
     r"(?i)(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?[- ][a-z]{3,9}[- ]\d{2,4}"
     r"|[a-z]{3,9}\.? \d\d?,? \d{4})(?:[ T].*)?"
@@ -23,6 +25,7 @@ DATE = (
 MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "?", "\\n"]
 # These can be real levels of a category, so they count as missing only among numbers.
 MISSING_NUMBER = [*MISSING, "none", "-", "--", "–", "—", "."]
+TRUTHS = {"false": 0, "true": 1}
 
 
 def is_number(cell: str) -> bool:
@@ -42,10 +45,18 @@ def loosely(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
+def meaning(text: str) -> str | Decimal:
+    """The same for loose spellings, for numbers of exactly one value, and for true and 1."""
+    loose = loosely(text)
+    number = loose.replace(",", ".")
+    return Decimal(number) if is_plain_number(number) else Decimal(TRUTHS[loose]) if loose in TRUTHS else loose
+
+
+def level_text(cell: str) -> str:
+    """1, 1.0 and +1 are one level. Other codes keep every digit, for 250.1 need not be 250.10."""
+    whole = re.fullmatch(r"\+?(-?\d+)(?:[.,]0)?", cell)
+    return whole[1] if whole else unicodedata.normalize("NFC", cell)
+
+
 def number_text(value: float) -> str:
-    """One spelling for 1, 1.0 and +1."""
-    return repr(float(value) + 0.0).removesuffix(".0")
-
-
-def listing(values: Sequence[object], most: int = 6) -> str:
-    return ", ".join(repr(value) for value in values[:most]) + ", ..." * (len(values) > most)
+    return str(value) if isinstance(value, int) else repr(float(value) + 0.0).removesuffix(".0")

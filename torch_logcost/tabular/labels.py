@@ -1,66 +1,65 @@
-"""Turns the target column into y, and says which class is positive."""
+"""Turns a target into y, and says which class is positive."""
 
-from typing import NamedTuple
+from collections import Counter
 
 import numpy as np
 
-from .cells import is_plain_number, listing, number_text
-from .columns import Categories, of_numbers
+from .._text import listing
+from .cells import is_plain_number, meaning
+from .schema import Classes
+from .values import Categories, in_order
+
+SIGNS = [{"+", "-"}, {"+", "−"}]
 
 
-class Labels(NamedTuple):
-    y: np.ndarray
-    positive_class: str
-    negative_class: str
-    are_counts: bool = False
-
-
-def encode_labels(
-    name: str, target: np.ndarray | Categories, weight: np.ndarray | None, positive: str | None
-) -> Labels:
+def choose_classes(subject: str, counts: Counter[str], positive: str | None = None, advice: str = "") -> Classes:
     """Of two values the later in sorted order is positive, which suits 0/1, −1/+1, false/true and no/yes."""
+    spellings: dict[str, str] = {}
+    for level, _ in counts.most_common():  # each class under its commonest spelling
+        spellings.setdefault(level.casefold(), level)
+    levels = in_order(spellings.values())
+    levels = levels[::-1] if set(levels) in SIGNS else levels
+    if len(levels) == 1:
+        raise ValueError(f"{subject} has only one class, {levels[0]!r}; a fit needs two")
+    if positive is None:
+        if len(levels) != 2:
+            raise ValueError(f"{subject} has {len(levels):,} values ({listing(levels)}) where it needs two{advice}")
+        return Classes(levels[1], levels[0])
+    chosen = int(Categories([positive.strip()], np.zeros(1, int)).matched(levels).codes[0])
+    if chosen < 0:
+        raise ValueError(f"--positive is {positive!r}, but the classes are {listing(levels)}")
+    if len(levels) == 2:
+        return Classes(levels[chosen], levels[1 - chosen])
+    return Classes(levels[chosen], f"not {levels[chosen]}", against_rest=True)
+
+
+def class_counts(target: Categories) -> Counter[str]:
+    return +Counter(dict(zip(target.levels, target.counts().tolist(), strict=True)))
+
+
+def are_fractions(target: np.ndarray) -> bool:
+    """Whether these are shares of positives, and not the names of classes."""
+    return bool(((target > 0) & (target < 1)).any() and np.nanmin(target) >= 0 and np.nanmax(target) <= 1)
+
+
+def as_categories(target: np.ndarray | Categories) -> Categories:
     if isinstance(target, Categories):
-        labels = _two_classes(name, _ignoring_case(target))
-    elif ((target == target.min()) | (target == target.max())).all() and not 0 < target.min() <= target.max() < 1:
-        labels = _two_classes(name, of_numbers(target))
-    elif target.min() >= 0 and target.max() <= 1:
-        labels = Labels(target, "1", "0")
-    elif weight is not None and ((target >= 0) & (target <= weight) & (target % 1 == 0) & (weight % 1 == 0)).all():
-        labels = Labels(target / np.maximum(weight, 1), "1", "0", are_counts=True)
-    else:
-        labels = _two_classes(name, of_numbers(target))
-    if positive is None or _same(positive, labels.positive_class):
-        return labels
-    if _same(positive, labels.negative_class):
-        return Labels(1 - labels.y, labels.negative_class, labels.positive_class, labels.are_counts)
-    raise ValueError(
-        f"--positive is {positive!r}, but the classes are {listing([labels.negative_class, labels.positive_class])}"
-    )
+        return target
+    low, high = (target.min(), target.max()) if len(target) else (0, 0)
+    if low < high and ((is_high := target == high) | (target == low)).all():  # two classes need no sorting
+        return Categories(Categories.of_numbers(np.array([low, high])).levels, is_high.view(np.int8))
+    return Categories.of_numbers(target)
 
 
-def _same(given: str, label: str) -> bool:
-    given = given.strip()
-    return label.casefold() in (given.casefold(), number_text(float(given)) if is_plain_number(given) else None)
+def encode_labels(target: np.ndarray | Categories, classes: Classes) -> np.ndarray:
+    """y, with NaN for a value that is missing or of neither class."""
+    if not isinstance(target, Categories) and {*classes[:2]} == {"0", "1"} and are_fractions(target):
+        return target if classes.positive == "1" else 1 - target
+    found = as_categories(target)
+    codes = Categories(found.levels, np.arange(len(found.levels))).matched([classes.negative, classes.positive]).codes
+    labels = np.where(codes < 0, 0 if classes.against_rest else np.nan, codes)
+    return np.append(labels, np.nan)[found.codes]
 
 
-def _ignoring_case(target: Categories) -> Categories:
-    """Each class under its commonest spelling."""
-    spelling = {
-        target.levels[code].casefold(): target.levels[code]
-        for code in np.argsort(np.bincount(target.codes), kind="stable")
-    }
-    code_of = {key: code for code, key in enumerate(sorted(spelling))}
-    return target.recoded(
-        [spelling[key] for key in code_of], {level: code_of[level.casefold()] for level in target.levels}
-    )
-
-
-def _two_classes(name: str, target: Categories) -> Labels:
-    if len(target.levels) == 1:
-        raise ValueError(f"the target {name!r} has only one class, {target.levels[0]!r}; a fit needs two")
-    if len(target.levels) > 2:
-        raise ValueError(
-            f"the target {name!r} has {len(target.levels):,} values ({listing(target.levels)}) where it needs two; "
-            "mend it, or choose another with --target"
-        )
-    return Labels(target.codes.astype(np.float64), target.levels[1], target.levels[0])
+def names_a_number(classes: Classes) -> bool:
+    return is_plain_number(classes.positive) and meaning(classes.positive) != meaning(classes.negative)

@@ -12,11 +12,14 @@ import torch
 import torch.distributed as dist
 
 from .._arrays import Matrix, Vector
+from .._forks import one_thread_if_forked
+from .._text import counted
 from .curvature.schedule import WORTH_PASSES, Curvature
 from .data.blocks import RowBlocks, resolve_device
 from .data.centring import centred, refuse_tiny_columns
 from .data.collectives import Collectives
 from .data.dataset import Dataset
+from .data.inputs import encode_inputs
 from .data.response import Response
 from .objective import Objective
 from .penalties import Ridge
@@ -47,8 +50,9 @@ def fit(
     """Minimises J(w, b) + (l2 / 2)·|w|², or warns and says why it could not.
 
     Args:
-        X: (m, n): a tensor, a NumPy array (memory-mapped too), or a torch or SciPy sparse matrix.
-        y: (m,): 0/1, bool, −1/+1 or fractions.
+        X: (m, n): a tensor, a NumPy array (memory-mapped too), a torch or SciPy sparse matrix, or a pandas,
+            polars or Arrow frame, whose categories, text and booleans become 0/1 columns.
+        y: (m,): fractions in [0, 1], or any two labels, of which the later in sorted order is positive.
         l2: the penalty, in the user's units; scikit-learn's C is 1 / (l2·m). The bias is never penalised.
         sample_weight: (m,), not negative. Whole numbers equal repeated rows.
         solver: "auto" is preconditioned L-BFGS, or Newton-CG on wide data; "gd" is preconditioned gradient descent.
@@ -63,7 +67,7 @@ def fit(
     options = _Options(
         bias=bias, solver=solver, lr=lr, max_iter=max_iter, tol=tol, device=device, progress=progress, group=group
     )
-    return _fit_each(X, y, sample_weight, [l2], options)[0]
+    return _warned_of(_fit_each(X, y, sample_weight, [l2], options))[0]
 
 
 def fit_path(
@@ -84,18 +88,39 @@ def fit_path(
     options = _Options(
         bias=bias, solver=solver, lr=None, max_iter=max_iter, tol=tol, device=device, progress=progress, group=group
     )
-    return _fit_each(X, y, sample_weight, list(l2s), options)
+    return _warned_of(_fit_each(X, y, sample_weight, list(l2s), options))
 
 
 class _Options(NamedTuple):
-    bias: bool
-    solver: str
-    lr: float | None
-    max_iter: int | None
-    tol: float | None
-    device: torch.device | str | None
-    progress: bool
-    group: "dist.ProcessGroup | None"
+    bias: bool = True
+    solver: str = "auto"
+    lr: float | None = None
+    max_iter: int | None = None
+    tol: float | None = None
+    device: torch.device | str | None = None
+    progress: bool = False
+    group: "dist.ProcessGroup | None" = None
+
+
+def fit_quietly(
+    X: Matrix, y: Vector, *, l2: float = 0.0, sample_weight: Vector | None = None, **options: Any
+) -> FitResult:
+    """`fit`, for callers that report the status in their own way."""
+    return _fit_each(X, y, sample_weight, [l2], _Options(**options))[0]
+
+
+def _warned_of(results: list[FitResult]) -> list[FitResult]:
+    if results and (unused := results[0].unused_columns):
+        reasons = "; ".join(f"{name!r} {reason}" for name, reason in unused.items())
+        advice = "Drop such a column, or make it a number or a category"
+        warnings.warn(f"Left out {counted(len(unused), 'column')}: {reasons}. {advice}.", stacklevel=3)
+    for result in (distinct := {result.l2: result for result in results}).values():
+        if result.status != Status.CONVERGED:
+            penalty = f" for l2 = {result.l2:g}" * (len(distinct) > 1)
+            warnings.warn(
+                f"The fit{penalty} ended as {result.status!r}. {result.message}", ConvergenceWarning, stacklevel=3
+            )
+    return results
 
 
 def _fit_each(
@@ -103,13 +128,14 @@ def _fit_each(
 ) -> list[FitResult]:
     device = resolve_device(options.device, X)
     ranks = Collectives(options.group, device)
+    inputs = encode_inputs(X, y, sample_weight, ranks)
     blocks: RowBlocks
     response: Response
 
     def prepare() -> dict[str, Any]:
         nonlocal blocks, response
-        blocks = RowBlocks(X, device)
-        response = Response(y, sample_weight, blocks)
+        blocks = RowBlocks(inputs.X, device)
+        response = Response(inputs.y, sample_weight, blocks)
         return {
             "number of columns": blocks.columns,
             "dtype of X": blocks.dtype,
@@ -121,19 +147,15 @@ def _fit_each(
         }
 
     # Overflow in a trial step is an outcome that the solver reads, not a fault to warn of.
-    with torch.no_grad(), np.errstate(all="ignore"), _progress_bar(options.progress and ranks.rank == 0) as report:
+    with (
+        torch.no_grad(),
+        np.errstate(all="ignore"),
+        one_thread_if_forked(),
+        _progress_bar(options.progress and ranks.rank == 0) as report,
+    ):
         agreed = _agreed(ranks.all_gather(prepare))
-        data, names = centred(blocks, response, ranks, agreed["bias"]), getattr(X, "columns", None)
-        results = {
-            penalty.l2: conclude(outcome, None if names is None else list(names))
-            for penalty, outcome in _solve(data, agreed["settings"], agreed["l2"], report)
-        }
-    for result in results.values():
-        if result.status != Status.CONVERGED:
-            penalty = f" for l2 = {result.l2:g}" * (len(results) > 1)
-            warnings.warn(
-                f"The fit{penalty} ended as {result.status!r}. {result.message}", ConvergenceWarning, stacklevel=3
-            )
+        outcomes = _solve(centred(blocks, response, ranks, agreed["bias"]), agreed["settings"], agreed["l2"], report)
+        results = {penalty.l2: conclude(outcome, inputs) for penalty, outcome in outcomes}
     return [results[l2] for l2 in agreed["l2"]]
 
 

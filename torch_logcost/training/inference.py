@@ -1,6 +1,7 @@
-"""Wald statistics: what follows from the estimates and their standard errors."""
+"""Wald statistics: what follows from the estimates and their standard errors, and their table."""
 
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -8,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._text import aligned
 
-class Inference(NamedTuple):
-    """Wald statistics in float64, the bias first where there is one. NaN marks a value that is not valid."""
+MAX_TABLE_ROWS = 300
 
+
+class _Statistics(NamedTuple):
     estimates: Tensor
     std_errors: Tensor
     z_values: Tensor
@@ -20,8 +23,38 @@ class Inference(NamedTuple):
     upper: Tensor
 
 
-def wald(estimates: np.ndarray, errors: np.ndarray, level: float) -> Inference:
+class Inference(_Statistics):
+    """Wald statistics in float64, in the order of `names`: the bias first where there is one. It prints as a table.
+
+    NaN marks a value that is not valid. An estimate with no finite best value is infinite.
+    """
+
+    names: Sequence[str] = ()
+    level: float | None = None  # of the intervals
+
+    def __repr__(self) -> str:
+        def shown(value: float, digits: int) -> str:
+            return "-" if math.isnan(value) else f"{value:.{digits}g}"
+
+        share = "" if self.level is None else f" {100 * self.level:g}%"
+        columns = {"coefficient": (self.estimates, 6), "odds ratio": (self.estimates.exp(), 6)}
+        if not self.std_errors.isnan().all():
+            statistics = {"std error": (self.std_errors, 6), "z": (self.z_values, 4), "p": (self.p_values, 3)}
+            intervals = {f"lower{share}": (self.lower, 6), f"upper{share}": (self.upper, 6)}
+            columns = {"coefficient": columns["coefficient"], **statistics, **intervals} | columns
+        count = len(self.estimates)
+        cells = [
+            [shown(value, digits) for value in values[:MAX_TABLE_ROWS].tolist()] for values, digits in columns.values()
+        ]
+        names = list(self.names or map(str, range(count)))[:MAX_TABLE_ROWS]
+        lines = aligned([["", *columns], *map(list, zip(names, *cells, strict=True))])
+        return "\n".join(lines + [f"These are the first {MAX_TABLE_ROWS} of {count:,}."] * (count > MAX_TABLE_ROWS))
+
+
+def wald(names: list[str], estimates: np.ndarray, errors: np.ndarray, level: float) -> Inference:
     values, std_errors = torch.from_numpy(estimates), torch.from_numpy(errors)
     z_values, margin = values / std_errors, NormalDist().inv_cdf((1 + level) / 2) * std_errors
     p_values = torch.erfc(z_values.abs() / math.sqrt(2))
-    return Inference(values, std_errors, z_values, p_values, values - margin, values + margin)
+    found = Inference(values, std_errors, z_values, p_values, values - margin, values + margin)
+    found.names, found.level = names, level
+    return found

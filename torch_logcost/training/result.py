@@ -1,14 +1,17 @@
 """What a fit gives back, in the user's units and words."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from .._forks import one_thread_if_forked
 from ..modules import LogisticUnit
 from .data.dataset import Dataset
+from .data.inputs import Inputs
+from .data.layout import Layout
 from .diagnostics.covariance import Optimum, standard_errors
 from .diagnostics.rank import shortest_equivalent, support
 from .diagnostics.separation import enough_to_split
@@ -40,7 +43,16 @@ class FitResult:
     _reason: str
     _estimates: np.ndarray
     _optimum: Optimum | str  # or why there are no standard errors
-    column_names: Sequence[str] | None = field(default=None)
+    column_names: Sequence[str] | None = None
+    # Older pickles lack what follows, and so take these defaults.
+    _unused: dict[str, str] | None = None
+    _infinite: np.ndarray | None = None  # ±1 for the estimates that run away
+    _was_sparse: bool = False
+
+    @property
+    def unused_columns(self) -> dict[str, str]:
+        """A frame's columns that were left out, and why."""
+        return self._unused or {}
 
     @property
     def message(self) -> str:
@@ -67,8 +79,22 @@ class FitResult:
             raise ValueError(f"there are no valid standard errors: {self._optimum}")
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, but is {level!r}")
-        layout = self._optimum.objective.data.layout
-        return wald(layout.bias_first(self._estimates), layout.bias_first(standard_errors(self._optimum)), level)
+        with one_thread_if_forked():
+            return self._table(standard_errors(self._optimum), level)
+
+    def _table(self, errors: np.ndarray | None = None, level: float = 0.95) -> Inference:
+        layout, estimates = Layout(self.unit.in_features, self.unit.bias is not None), self._estimates
+        if self._infinite is not None:
+            estimates = np.where(self._infinite, np.copysign(np.inf, self._infinite), estimates)
+        names = (
+            [f"column {j}" for j in range(layout.columns)]
+            if self.column_names is None
+            else list(map(str, self.column_names))
+        )
+        errors = np.full(layout.size, np.nan) if errors is None else errors
+        return wald(
+            ["(intercept)"] * layout.has_bias + names, layout.bias_first(estimates), layout.bias_first(errors), level
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_optimum": "a copied or pickled result does not keep the data"}
@@ -82,7 +108,7 @@ class FitResult:
         )
 
 
-def conclude(outcome: Outcome, column_names: Sequence[str] | None) -> FitResult:
+def conclude(outcome: Outcome, inputs: Inputs) -> FitResult:
     (data, penalty), null, theta = outcome.first.objective, outcome.first.null_space, outcome.point.theta
     constant, dependent = np.flatnonzero(~data.is_variable), np.empty(0, int)
     if null is not None:
@@ -96,8 +122,10 @@ def conclude(outcome: Outcome, column_names: Sequence[str] | None) -> FitResult:
     elif outcome.ending == Status.CONVERGED:
         last, undetermined = outcome.last, np.concatenate([constant, separating, dependent])
         optimum = Optimum(last.objective, last.state.point, last.curvature.free, undetermined)
+    unit, schema, infinite = _unit(data, estimates), inputs.schema, np.zeros_like(estimates)
+    infinite[_running_away(outcome, separating)] = 1
     return FitResult(
-        unit=_unit(data, estimates),
+        unit=unit if schema is None else unit.with_schema(schema),
         cost=outcome.point.cost,
         status=outcome.status,
         iterations=len(outcome.history) - 1,
@@ -109,7 +137,10 @@ def conclude(outcome: Outcome, column_names: Sequence[str] | None) -> FitResult:
         _reason=_reason(outcome),
         _estimates=estimates,
         _optimum=optimum,
-        column_names=column_names,
+        column_names=schema.feature_names if schema and schema.positions is None else None,
+        _unused=inputs.unused,
+        _infinite=infinite * np.sign(estimates),
+        _was_sparse=data.X.is_sparse,
     )
 
 
@@ -124,6 +155,13 @@ def _separating(outcome: Outcome, dependent: np.ndarray) -> np.ndarray:
     if rest.null_space is not None:
         loose = np.union1d(loose, np.setdiff1d(rest.null_space.involved(rest.objective.data), dependent))
     return np.union1d(loose, support(data, np.array([found.direction for found in outcome.separations])))
+
+
+def _running_away(outcome: Outcome, separating: np.ndarray) -> np.ndarray:
+    """Those of the separating parameters that the result has followed outwards. The others are merely undetermined."""
+    if not outcome.separations or outcome.ending == Status.SEPARATED:
+        return separating
+    return support(outcome.first.objective.data, np.array([found.direction for found in outcome.separations]))
 
 
 def _unit(data: Dataset, estimates: np.ndarray) -> LogisticUnit:

@@ -21,6 +21,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import register_jitable
 
+from ...._forks import is_forked
 from ...._torch_internals import LIBRARY
 from .memory import pointer_type
 from .simd import primitive
@@ -37,13 +38,12 @@ _SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)
 
 _variants: dict[str, tuple[Any, list[Any]]] = {}
 _compiling = threading.Lock()
-_forked = False
 
 
 def _after_fork() -> None:
-    """OpenMP's threads do not survive a fork, so a child runs its tasks itself."""
-    global _forked, _compiling
-    _forked, _compiling = True, threading.Lock()
+    """The thread that held the lock is gone."""
+    global _compiling
+    _compiling = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -143,7 +143,7 @@ class Kernel:
             return call(0, tasks, pack(0, *words))
         results = np.empty(tasks)
         packed = pack(results.ctypes.data, *words)
-        if _forked:
+        if is_forked():
             call(0, tasks, packed)
         elif _parallel_for(0, tasks, 1, compiled.address, packed):
             raise RuntimeError("torch's thread pool could not run the kernel")

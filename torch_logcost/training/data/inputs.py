@@ -1,0 +1,80 @@
+"""Data frames and labels of any kind, as the matrices and 0/1 labels that the solver takes."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..._arrays import Matrix, Vector, is_frame, refuse_other_indexes
+from ...tabular.labels import as_categories, choose_classes, class_counts, encode_labels
+from ...tabular.schema import Classes, Schema
+from ...tabular.values import Categories
+from .collectives import Collectives
+
+
+class Inputs(NamedTuple):
+    X: Matrix
+    y: Vector
+    schema: Schema | None  # None for a matrix with labels of 0 and 1
+    unused: dict[str, str]  # a frame's columns that were left out, and why
+
+
+def encode_inputs(X: Any, y: Any, sample_weight: Any, ranks: Collectives) -> Inputs:
+    """Collective, since no shard need hold every level or both classes."""
+    ranks.all_gather(lambda: refuse_other_indexes(X=X, y=y, sample_weight=sample_weight))
+    labels, classes = _encode_labels(y, ranks)
+    if not any(ranks.all_gather(lambda: is_frame(X))):
+        schema = classes and Schema.unnamed(
+            np.shape(X)[-1], classes, hasattr(X, "tocsr") or getattr(X, "is_sparse_csr", False)
+        )
+        return Inputs(X, labels, schema, {})
+    from ...tabular.frames import fit_encoder
+
+    matrix, columns, unused = fit_encoder(X, ranks.all_gather)
+    name = getattr(y, "name", None)
+    return Inputs(
+        matrix, labels, Schema(columns, "y" if name in (None, "") else str(name), classes or Classes()), unused
+    )
+
+
+def _encode_labels(y: Any, ranks: Collectives) -> tuple[Vector, Classes | None]:
+    """Numbers in [0, 1] or of ±1 stay as they are, and so do any that are not two classes, to be refused by place."""
+    values: Any = y
+
+    def look() -> tuple[float, float] | None:
+        nonlocal values
+        values = _read(y)
+        if isinstance(values, Categories):
+            return None
+        return (float(values.min()), float(values.max())) if isinstance(values, np.ndarray) and values.size else (1, 0)
+
+    ranges = ranks.all_gather(look)
+    if None not in ranges:
+        low, high = min(each[0] for each in ranges if each), max(each[1] for each in ranges if each)
+        if not (low < high and high - low >= 0.5) or (low >= -0.25 and high <= 1.25):
+            return (y if isinstance(y, Tensor) else values), None
+        if (low, high) == (-1, 1):
+            return values, Classes("1", "-1") if hasattr(y, "name") else None
+    target = as_categories(values if isinstance(values, Categories) else np.asarray(values).ravel())
+    counts = sum(ranks.all_gather(lambda: class_counts(target)), Counter())
+    if None not in ranges and len(counts) != 2:
+        return values, None
+    classes = choose_classes("y", counts, advice="; compare it with the positive class first")
+    return encode_labels(target, classes), classes
+
+
+def _read(y: Any) -> Any:
+    if isinstance(y, Tensor):
+        return y.numpy() if y.is_cpu and not y.is_floating_point() and not (y.is_complex() or y.is_sparse) else y
+    if (
+        isinstance(y, np.ndarray | list | tuple)
+        and not np.ma.is_masked(y)
+        and (array := np.asarray(y)).dtype.kind not in "OUST"
+    ):
+        return array if array.dtype.kind in "biuf" else y
+    if np.ma.is_masked(y) or hasattr(y, "tocsr"):
+        return y
+    from ...tabular.frames import read_labels
+
+    return read_labels(y)
