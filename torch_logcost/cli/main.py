@@ -1,6 +1,7 @@
 """The command line: options, exit codes and one-line errors. It loads nothing heavy, so --help is quick."""
 
 import argparse
+import contextlib
 import gc
 import os
 import sys
@@ -143,5 +144,7 @@ def run(arguments: Sequence[str] | None = None, default_solver: str = "auto") ->
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and we hardly use it
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = main(arguments, default_solver)
-    gc.freeze()
-    sys.exit(code)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(code)  # every file is closed, and taking torch and numba apart would take a tenth of a second

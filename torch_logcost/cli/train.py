@@ -1,9 +1,10 @@
 """`torch-logcost train`."""
 
 import importlib.util
+import os
 import sys
 from argparse import Namespace
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from .scores import logits_of, score
 
 EXAMPLE = Path(__file__).parent / "data" / "wdbc.csv"
 NOT_CONVERGED = 3
+HEAD_START = 0.05  # seconds, for the part of reading that does need Python's lock
 
 
 def train(options: Namespace) -> int:
@@ -26,6 +28,7 @@ def train(options: Namespace) -> int:
     # Reading leaves Python's lock free, so torch and the kernels load in its shadow.
     with ThreadPoolExecutor(1) as reader:
         reading = reader.submit(_read, options)
+        wait([reading], HEAD_START)
         from ..training.fit import fit_quietly
         from .report import Report, as_json, as_text
 
@@ -78,6 +81,8 @@ def train(options: Namespace) -> int:
 
 
 def _read(options: Namespace) -> Training:
+    if sys.platform == "linux":  # there it is this thread's alone, and Arrow's; the imports cannot be shared out
+        os.nice(10)
     table = read_table(options.file or EXAMPLE, text_options(options)._replace(as_text=listed(options.categorical)))
     return training_data(table, Roles(*(getattr(options, name) for name in Roles._fields)))
 

@@ -16,6 +16,7 @@ from .table import Table
 from .values import Categories, Stored, Values, has_missing, in_order, is_missing
 
 MAX_PROBLEMS = 3
+COLUMNS_PER_RELEASE = 8  # handing memory back takes longer than copying a column
 
 
 class Survey(NamedTuple):
@@ -85,7 +86,7 @@ def survey(
             found.columns.append(column)
             found.values[name] = values
         del cells
-        if is_file:
+        if is_file and position % COLUMNS_PER_RELEASE == COLUMNS_PER_RELEASE - 1:
             pa.default_memory_pool().release_unused()
     if problems:
         raise ValueError(". Also, ".join(problems[:MAX_PROBLEMS]))
