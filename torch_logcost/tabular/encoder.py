@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from .._text import listing
 from . import screening
+from .cells import is_plain_number
 from .columns import BOOLEANS, Cells
 from .design import design_matrix
-from .labels import encode_labels, names_a_number
+from .labels import encode_labels
 from .schema import Classes, Column, Schema
 from .table import Table
 from .values import Categories, Stored, Values, has_missing, in_order, is_missing
@@ -52,40 +53,27 @@ def survey(
     """
     found, problems = Survey([], {}, {}), []
     for position, name in enumerate(features):
-        cells, is_sure = Cells(table, name, first_row=int(is_file)), name in chosen or name in categorical
-        is_declared = name in categorical or (cells.is_declared_category and not is_file)
+        cells = Cells(table, name, first_row=int(is_file))
         del table.columns[name]
-        objection = None if is_sure or is_declared else _objection_to_kind(table, cells)
+        is_declared = name in categorical or (cells.is_declared_category and not is_file)
+        may_leave_out = not (is_declared or name in chosen)
         try:
-            if objection:
-                pass
-            elif cells.is_boolean and cells.is_sparse:
-                values, column = cells.numbers()[0], Column(name, BOOLEANS)
-            elif is_declared or not cells.looks_numeric():
-                values = cells.categories()
-                column = Column(name, BOOLEANS if cells.is_boolean else values.levels)
-                objection = None if is_sure or is_declared else screening.objection_to_levels(values)
-                if not objection:
-                    screening.refuse_many_levels(name, values.levels)
-                if not (objection or is_declared):
-                    remedy = "with --categorical" if is_file else "by making it a category"
-                    screening.refuse_two_spellings(name, values.levels, f"keep them apart {remedy}")
+            if may_leave_out:
+                _screen_kind(table, cells)
+            if is_declared or not cells.looks_numeric():
+                values, column = _read_levels(cells, is_declared, may_leave_out, is_file)
             else:
                 advice = "; mend the cell, or use --categorical, --missing or --drop" * is_file
                 values, column = cells.numbers(None, None if store is None else store[:, len(found.columns)], advice)
-                if is_file and not is_sure:
+                if is_file and may_leave_out:
                     is_unnamed_first = position == 0 and not table.has_header and len(features) > 1
-                    follows_row_names = 0 < position == len(found.unused)
-                    objection = screening.objection_to_numbers(name, values, is_unnamed_first, follows_row_names)
-        except ValueError as error:
-            problems.append(str(error))
-            continue
-        if objection:
-            found.unused[name] = objection
-        else:
+                    screening.screen_numbers(name, values, is_unnamed_first, 0 < position == len(found.unused))
             found.columns.append(column)
             found.values[name] = values
-        del cells
+        except screening.Unusable as reason:
+            found.unused[name] = str(reason)
+        except ValueError as error:
+            problems.append(str(error))
         if is_file and position % COLUMNS_PER_RELEASE == COLUMNS_PER_RELEASE - 1:
             pa.default_memory_pool().release_unused()
     if problems:
@@ -93,12 +81,26 @@ def survey(
     return found
 
 
-def _objection_to_kind(table: Table, cells: Cells) -> str | None:
+def _screen_kind(table: Table, cells: Cells) -> None:
     if cells.name in table.row_names or screening.ROW_NAMES.fullmatch(cells.name):
-        return "holds row names"
+        raise screening.Unusable("holds row names")
     if pa.types.is_temporal(cells.kind):
-        return "holds dates or times"
-    return f"holds {cells.kind} values" if pa.types.is_nested(cells.kind) else None
+        raise screening.Unusable("holds dates or times")
+    if pa.types.is_nested(cells.kind):
+        raise screening.Unusable(f"holds {cells.kind} values")
+
+
+def _read_levels(cells: Cells, is_declared: bool, may_leave_out: bool, is_file: bool) -> tuple[Any, Column]:
+    if cells.is_boolean:  # a sparse one is its own 0/1 column
+        return cells.numbers()[0] if cells.is_sparse else cells.categories(), Column(cells.name, BOOLEANS)
+    values = cells.categories()
+    if may_leave_out:
+        screening.screen_levels(values)
+    screening.refuse_many_levels(cells.name, values.levels)
+    if not is_declared:
+        remedy = "with --categorical" if is_file else "by making it a category"
+        screening.refuse_two_spellings(cells.name, values.levels, f"keep them apart {remedy}")
+    return values, Column(cells.name, values.levels)
 
 
 def held_levels(column: Column, values: Values) -> Column:
@@ -159,7 +161,7 @@ def apply(table: Table, schema: Schema, first_row: int = 1) -> tuple[Any, list[G
 
 def known_labels(cells: Cells, classes: Classes) -> np.ndarray:
     """y by a model's classes, with NaN for any other value."""
-    is_number = names_a_number(classes) and cells.looks_numeric()
+    is_number = is_plain_number(classes.positive) and cells.looks_numeric()
     return encode_labels(cells.numbers()[0] if is_number else cells.categories(classes[:2]), classes)
 
 

@@ -5,7 +5,6 @@ from collections import Counter
 import numpy as np
 
 from .._text import listing
-from .cells import is_plain_number, meaning
 from .schema import Classes
 from .values import Categories, in_order
 
@@ -59,7 +58,3 @@ def encode_labels(target: np.ndarray | Categories, classes: Classes) -> np.ndarr
     codes = Categories(found.levels, np.arange(len(found.levels))).matched([classes.negative, classes.positive]).codes
     labels = np.where(codes < 0, 0 if classes.against_rest else np.nan, codes)
     return np.append(labels, np.nan)[found.codes]
-
-
-def names_a_number(classes: Classes) -> bool:
-    return is_plain_number(classes.positive) and meaning(classes.positive) != meaning(classes.negative)

@@ -14,31 +14,33 @@ RESAVED_ROW_NAMES = re.compile(r"X(\.\d+)?")  # what R calls row names that it r
 LEAST_COUNTING_ROWS = 20
 
 
-def objection_to_levels(values: Categories) -> str | None:
+class Unusable(Exception):
+    """Why a column is left out."""
+
+
+def screen_levels(values: Categories) -> None:
     count, rows = len(values.levels), np.count_nonzero(values.codes >= 0)
     if not rows:
-        return "is empty"
+        raise Unusable("is empty")
     some = values.levels[:1000]
     if sum(re.fullmatch(DATE, level) is not None for level in some) > len(some) / 2:
-        return "holds dates"
+        raise Unusable("holds dates")
     if count > max(20, rows / 2) or count == rows > 4:
-        return f"looks like an identifier or free text ({count:,} different values in {rows:,} rows)"
-    return None
+        raise Unusable(f"looks like an identifier or free text ({count:,} different values in {rows:,} rows)")
 
 
-def objection_to_numbers(name: str, values: np.ndarray, is_unnamed_first: bool, follows_row_names: bool) -> str | None:
+def screen_numbers(name: str, values: np.ndarray, is_unnamed_first: bool, follows_row_names: bool) -> None:
     """A column that counts up under an ordinary name, such as a year or a dose, is a feature."""
     if np.isnan(values[:1]).all() and np.isnan(values).all():
-        return "is empty"
+        raise Unusable("is empty")
     is_named = IDENTIFIER_NAME.fullmatch(name) or (follows_row_names and RESAVED_ROW_NAMES.fullmatch(name))
     if is_named or is_unnamed_first:
         present = np.sort(values[~np.isnan(values)])
         gaps = np.diff(present)
         if is_named and len(present) > 4 and gaps.all() and not (present % 1).any():
-            return "looks like an identifier"
+            raise Unusable("looks like an identifier")
         if len(present) >= LEAST_COUNTING_ROWS and (gaps == 1).all() and present[0] in (0, 1):
-            return "counts the rows"
-    return None
+            raise Unusable("counts the rows")
 
 
 def refuse_many_levels(name: str, levels: list[str]) -> None:

@@ -10,6 +10,8 @@ from .data.blocks import VIEW_ROWS
 from .data.dataset import Block, Dataset
 from .penalties import Ridge
 
+COST_NOISE = 1e-11  # as a share of the cost; a smaller change may be rounding
+
 
 class Point(NamedTuple):
     theta: np.ndarray

@@ -26,7 +26,7 @@ SATURATED = 1e-12  # a row's share·|ŷ − y|, below which rounding in the grad
 RUNNING = 0.05  # of a logit; a row runs away if a step gains it this much, and more than any row loses
 LEAST_TAIL_STEP = 0.2  # of a logit; slow steps that move none as far are not running down a tail
 MAX_LOGIT_ROUNDING = 1e-3  # that the user's (w, b) may carry and still stand for the minimum
-LEAPS = 3
+LEAPS, LEAP_STEPS = 3, 50
 
 
 class _Leap(Enum):
@@ -101,7 +101,7 @@ def _run(solver: Solver) -> Status | Separation:
         suspects = _suspects(solver, doubt.step)
         if found := _find_separation(solver, suspects, doubt.step):
             return found
-        leap = _leap(solver, suspects) if doubt.after_proof and solver.settings.lr is None else _Leap.FAILED
+        leap = _leap(solver, suspects) if doubt.after_proof and solver.may_be_steered else _Leap.FAILED
         if leap is _Leap.PROVED:
             return _find_separation(solver, _suspects(solver, doubt.step), doubt.step) or Status.CONVERGED
         if leap is _Leap.FAILED and verdict is Status.STALLED:
@@ -157,7 +157,7 @@ def _leap(solver: Solver, suspects: RowSet) -> _Leap:
         share = others.response.weight_sum / data.response.weight_sum
         rest = Objective(others, objective.penalty.scaled(1 / share))
         inner = Solver(rest, Curvature(others), solver.settings, rest.evaluate(state.point.theta), lambda cost: None)
-        while isinstance(verdict := inner.run(), Doubt) and not verdict.after_proof and inner.state.steps < 50:
+        while isinstance(verdict := inner.run(), Doubt) and not verdict.after_proof and inner.state.steps < LEAP_STEPS:
             pass
         point, tolerated = objective.evaluate(inner.state.point.theta), share * inner.tolerated_gap()
         harmless = _with_no_loss(objective, point.theta, suspects, tolerated)

@@ -17,17 +17,19 @@ from .objective import Objective, Point
 from .state import State
 from .steps.fixed_step import FixedStep
 from .steps.lbfgs import GradientDescent, Lbfgs
-from .steps.line_search import COST_NOISE
 from .steps.newton_cg import NewtonCG
 from .steps.rule import StepRule
 
 # Gaps, as shares of the cost.
 ROUNDING_GAP = 1e-9  # counts as converged where rounding keeps a smaller tol out of reach
 LEAST_TOL = 1e-26
-SLOW_GAP = 1e-2  # below this, slow progress suggests rows that run away
-# A proof is tried this far inside the tolerance, so that the first try nearly always succeeds.
-MARGIN = 3.0
-SLOW_RATE, SLOW_STEPS = 0.11, 3  # a Newton step down an exponential tail leaves at least 1 / e² of the estimate
+
+NOISE_MARGIN = 64  # over the gap that rounding in the gradient can feign
+MOVE_PER_ROOT_TOL = 100  # a loose tol also excuses logits that have not settled
+MARGIN = 3.0  # a proof is tried this far inside the tolerance, so that the first try nearly always succeeds
+SLOW_STEPS = 3  # in a row suggest rows that run away
+# L-BFGS takes fewer passes than Newton-CG while the going is easy, but it also sweeps θ some sixty times a step.
+LBFGS_ENTRIES_PER_COLUMN = 30
 MAX_CAREFUL_STEPS = 300
 
 
@@ -86,8 +88,14 @@ class Solver:
         self.state.is_careful = False
         self._rebuild()
 
+    @property
+    def may_be_steered(self) -> bool:
+        """Whether θ may move by other means than the rule's own steps."""
+        return self._rule.is_adaptive
+
     def tolerated_gap(self) -> float:
-        rounding = min(ROUNDING_GAP, 64 * self.curvature.preconditioner.looseness * self.curvature.preconditioner.noise)
+        preconditioner = self.curvature.preconditioner
+        rounding = min(ROUNDING_GAP, NOISE_MARGIN * preconditioner.looseness * preconditioner.noise)
         return (max(self.settings.tol, LEAST_TOL) + rounding) * self.state.point.cost + sys.float_info.min
 
     def _begin(self) -> NullSpace | None:
@@ -106,10 +114,10 @@ class Solver:
             return FixedStep(self.objective, self.curvature, self.settings.lr)
         if self.settings.solver == "gd" and not self.state.is_careful:
             return GradientDescent(self.objective, self.curvature)
-        # L-BFGS takes fewer passes while the going is easy, but it also sweeps θ some sixty times a step.
         data = self.objective.data
+        is_thin = data.entries < LBFGS_ENTRIES_PER_COLUMN * data.layout.size
         is_hard = self.state.is_careful or self.curvature.has_outlived_diagonal()
-        if isinstance(self.curvature.preconditioner, Diagonal) and (is_hard or data.entries < 30 * data.layout.size):
+        if isinstance(self.curvature.preconditioner, Diagonal) and (is_hard or is_thin):
             return NewtonCG(self.objective, self.curvature)
         return Lbfgs(self.objective, self.curvature)
 
@@ -118,7 +126,7 @@ class Solver:
         self._rule = self._choose_rule()
         self.state.looseness = self.curvature.preconditioner.looseness
         self._estimate()
-        self.state.rate = 0.0
+        self.state.rate, self.state.exact_step = 0.0, None
 
     def _rebuild(self) -> None:
         self.curvature.rebuild(self.state.point.theta, self.objective.penalty, exact=self.state.is_careful)
@@ -145,18 +153,9 @@ class Solver:
             self._rebuild()
 
     def _move(self, point: Point) -> None:
-        state, before = self.state, self.state.point
-        state.point, state.last_step, state.exact_step = point, point.theta - before.theta, None
-        state.history.append(point.cost)
+        self.state.move_to(point)
         self._estimate()
-        has_gained = point.cost < state.lowest.cost * (1 - 1e-14) or state.estimate < 0.8 * state.least_estimate
-        state.idle_steps = 0 if has_gained else state.idle_steps + 1
-        state.slow_steps = (
-            state.slow_steps + 1 if state.rate > SLOW_RATE and state.estimate < SLOW_GAP * point.cost else 0
-        )
-        state.rises += point.cost > before.cost * (1 + COST_NOISE)
-        state.lowest = min(state.lowest, point, key=lambda candidate: candidate.cost)
-        state.least_estimate = min(state.least_estimate, state.estimate)
+        self.state.note_progress()
         self._report(point.cost)
 
     def _check_divergence(self) -> Status | None:
@@ -169,44 +168,45 @@ class Solver:
         return Status.MAX_ITER if self.state.steps >= self.settings.max_iter else None
 
     def _prove(self) -> Status | Doubt | None:
-        """Tries for a proof when one is in reach. Each failure calls for a better preconditioner."""
-        state = self.state
+        """Tries for a proof when one is in reach, or when steps no longer help."""
+        state, tol, tolerated = self.state, self.settings.tol, self.tolerated_gap()
         is_stuck = state.idle_steps >= self._rule.patience
         if state.estimate > state.goal and not (is_stuck or state.is_careful):
             return None
-        gap, state.exact_step, largest_move = certify(self.objective, self.curvature, state.point, self.tolerated_gap())
-        state.gap, is_last_resort = gap, is_stuck and state.is_careful
-        unsettled = largest_move / max(SETTLED_MOVE, 100 * math.sqrt(self.settings.tol))
-        shortfall = max(gap / self.tolerated_gap(), unsettled**2)
-        if shortfall <= 1 or (is_last_resort and gap <= max(ROUNDING_GAP, self.settings.tol) * state.point.cost):
+        state.gap, state.exact_step, largest_move = certify(self.objective, self.curvature, state.point, tolerated)
+        unsettled = largest_move / max(SETTLED_MOVE, MOVE_PER_ROOT_TOL * math.sqrt(tol))
+        shortfall = max(state.gap / tolerated, unsettled**2)
+        is_at_rounding = is_stuck and state.is_careful and state.gap <= max(ROUNDING_GAP, tol) * state.point.cost
+        if shortfall <= 1 or is_at_rounding:
             return Status.CONVERGED
         if shortfall <= NEAR_MISS and not (is_stuck or state.is_careful):
-            state.looseness = max(2 * state.looseness, shortfall * self.tolerated_gap() / (state.estimate or math.inf))
+            state.looseness = max(2 * state.looseness, shortfall * tolerated / (state.estimate or math.inf))
             return None
-        if self.settings.lr is not None and (state.is_careful or self.curvature.is_fresh(state.point.theta)):
-            state.looseness *= 16
-            return self._pause(state.exact_step)
+        return self._escalate(is_stuck)
+
+    def _escalate(self, is_stuck: bool) -> Status | Doubt | None:
+        """After a failed proof, in turn: a new preconditioner, a look at the rows in the way, exact Newton steps."""
+        state = self.state
         if not self.curvature.is_fresh(state.point.theta):
             self._rebuild()
-            self._reset_progress()
+            if state.estimate > ROUNDING_GAP * state.point.cost:
+                state.forget_idleness()
             return self._prove()
+        if not self.may_be_steered:
+            state.looseness *= NEAR_MISS
+            return self._pause(state.exact_step)
         if not state.is_careful:
             return self._pause(state.exact_step) or self._become_careful()
         # Rows far out on a tail take one step for each unit of logit, with no visible gain.
-        is_on_the_way = gap == math.inf and state.exact_step is not None and state.idle_steps < math.inf
+        is_on_the_way = state.gap == math.inf and state.exact_step is not None and state.idle_steps < math.inf
         if state.careful_steps >= MAX_CAREFUL_STEPS or (is_stuck and not is_on_the_way):
             return Status.STALLED
-        return self._pause(state.exact_step) if gap == math.inf else None
-
-    def _reset_progress(self) -> None:
-        self.state.exact_step = None
-        if self.state.estimate > ROUNDING_GAP * self.state.point.cost:
-            self.state.idle_steps, self.state.least_estimate = 0, self.state.estimate
+        return self._pause(state.exact_step) if state.gap == math.inf else None
 
     def _become_careful(self) -> Status | Doubt | None:
         self.state.is_careful = True
         self._rebuild()
-        self.state.idle_steps, self.state.least_estimate, self.state.exact_step = 0, self.state.estimate, None
+        self.state.forget_idleness()
         return self._prove()
 
     def _doubt(self) -> Doubt | None:
@@ -217,11 +217,9 @@ class Solver:
         # Below this cost no row can be on the wrong side.
         if state.point.cost * data.response.weight_sum < math.log(2) * data.response.least_weight:
             return self._pause(state.point.theta, after_proof=False)
-        return (
-            self._pause(state.last_step, after_proof=False)
-            if state.slow_steps >= SLOW_STEPS and self.settings.lr is None
-            else None
-        )
+        if state.slow_steps >= SLOW_STEPS and self.may_be_steered:
+            return self._pause(state.last_step, after_proof=False)
+        return None
 
     def _pause(self, step: np.ndarray | None, after_proof: bool = True) -> Doubt | None:
         """Doubts are dear to look into, so they come ever more rarely."""

@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .objective import Point
+from .objective import COST_NOISE, Point
+
+# A step gains if it takes the cost or the estimate below this share of its lowest value.
+COST_GAIN, ESTIMATE_GAIN = 1 - 1e-14, 0.8
+# It is slow if it leaves this much of an estimate that is this share of the cost. Down a tail, Newton leaves 1 / e².
+SLOW_RATE, SLOW_GAP = 0.11, 1e-2
 
 
 @dataclass
@@ -37,3 +42,20 @@ class State:
     @property
     def steps(self) -> int:
         return len(self.history) - 1
+
+    def move_to(self, point: Point) -> None:
+        self.rises += point.cost > self.point.cost * (1 + COST_NOISE)
+        self.point, self.last_step, self.exact_step = point, point.theta - self.point.theta, None
+        self.history.append(point.cost)
+
+    def note_progress(self) -> None:
+        """Once the new point has its estimate."""
+        cost = self.point.cost
+        has_gained = cost < COST_GAIN * self.lowest.cost or self.estimate < ESTIMATE_GAIN * self.least_estimate
+        self.idle_steps = 0 if has_gained else self.idle_steps + 1
+        self.slow_steps = self.slow_steps + 1 if self.rate > SLOW_RATE and self.estimate < SLOW_GAP * cost else 0
+        self.lowest = self.point if cost < self.lowest.cost else self.lowest
+        self.least_estimate = min(self.least_estimate, self.estimate)
+
+    def forget_idleness(self) -> None:
+        self.idle_steps, self.least_estimate = 0, self.estimate

@@ -11,6 +11,7 @@ from ..data.dataset import Dataset
 
 RESOLVED = 1e-11  # along a direction with a smaller singular value, float64 gradients are mostly rounding
 UNBLOCKED_COLUMNS = 1200  # the blocked routine wakes SciPy's threads, which then spin against torch's for 0.1 s
+INVERTED_COLUMNS = 90  # NumPy's BLAS starts no threads for a matrix this small
 
 
 class Factor:
@@ -59,8 +60,16 @@ class Factor:
         steps[:, self._solved] = self._divide_transposed(whitened).numpy() / self._solved_scale
         return steps
 
+    @cached_property
+    def _root(self) -> np.ndarray | None:
+        """For a small factor, its inverse in θ's layout: two products with that beat two calls to a solver."""
+        is_small = self._data.layout.size <= INVERTED_COLUMNS
+        return self.unwhiten(torch.from_numpy(np.eye(self.rank)).to(self.dtype)) if is_small else None
+
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         """H⁻¹·gradient, the same on all ranks."""
+        if self._root is not None:
+            return self._data.ranks.broadcast(self._root.dot(gradient).dot(self._root))
         # Lengths near 1 keep a float32 factor from underflow.
         size = math.ldexp(1.0, math.frexp(np.abs(gradient[self._solved] / self._solved_scale).max(initial=0))[1])
         return self._data.ranks.broadcast(self.unwhiten(self.whiten(torch.from_numpy(gradient[None] / size)))[0] * size)

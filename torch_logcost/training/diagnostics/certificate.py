@@ -88,13 +88,13 @@ def _rounding(objective: Objective) -> float:
 class _Shifts(NamedTuple):
     """One chunk's part of the dual point. The solve's error e adds at most e·`reach` to any t."""
 
-    divergence: float  # Σ share·curvature·t²
-    largest_t: float
-    reach: float
-    largest_ratio: float  # of t to the logit's move
-    left_out: float  # the sum of those rows' leverages
-    largest_move: float
-    sensitivity: np.ndarray | float  # of t to rounding in each entry of the gradient, among the examined rows
+    largest_t: float = 0.0
+    reach: float = 0.0
+    largest_ratio: float = 1.0  # of t to the logit's move
+    largest_move: float = 0.0
+    divergence: float = 0.0  # Σ share·curvature·t²
+    left_out: float = 0.0  # the sum of the leverages of the rows that keep q = ŷ
+    sensitivity: np.ndarray | float = 0.0  # of t to rounding in each entry of the gradient, among the examined rows
 
 
 def _by_factor(objective: Objective, preconditioner: Factored, point: Point) -> Certificate:
@@ -103,7 +103,7 @@ def _by_factor(objective: Objective, preconditioner: Factored, point: Point) -> 
     step = -factor.solve(point.gradient)
     noise = math.sqrt(preconditioner.noise * point.cost)
     likely_error = SETTLED_MOVE * math.sqrt(abs(dot(point.gradient, step))) + noise
-    parts, residual = [_Shifts(0, 0, 0, 1, 0, 0, 0)], np.zeros_like(step)
+    parts, residual = [_Shifts()], np.zeros_like(step)
     for chunk in preconditioner.gram.hessian.chunks():
         part, change = _shift_chunk(objective, factor, chunk, point.theta, step, likely_error, noise)
         parts.append(part)
@@ -157,7 +157,7 @@ def _shift_chunk(
         change = data.design.transposed_times(chunk.X, changes)
     divergence = float((changes * moves).mul_(ratios).sum())
     largest = torch.stack([t, reaches, ratios, sizes]).amax(1).tolist()
-    return _Shifts(divergence, *largest[:3], left_out, largest[3], sensitivity), change  # type: ignore[call-arg]
+    return _Shifts(*largest, divergence=divergence, left_out=left_out, sensitivity=sensitivity), change  # type: ignore[misc]
 
 
 def _leverages(objective: Objective, factor: Factor, X: Tensor, omega: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Finds directions along which J falls forever. Whatever proposes one, only a check of every row accepts it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -92,16 +92,17 @@ def among_rows(data: Dataset, suspects: Tensor, hints: list[np.ndarray], use_mat
     return checked(data, _by_linear_program(data, suspects, basis)) if len(basis) else None
 
 
-def _probed(data: Dataset, suspects: Tensor, project: Callable[[np.ndarray], np.ndarray]) -> Iterator[np.ndarray]:
+def _probed(data: Dataset, suspects: Tensor, project: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
     """Null directions of the other rows, until a new one does nothing to the suspects that the earlier cannot."""
-    random, effects = np.random.default_rng(0), []
-    for _ in range(MAX_PROBES):
-        direction = project(random.standard_normal(data.layout.size) * data.is_variable / data.typical_size)
-        effects.append(direction)
-        gains = _gains(data, suspects, np.array(effects))
-        if data.ranks.from_first(lambda: not gains.size or np.linalg.matrix_rank(gains, 1e-6) < len(effects)):  # noqa: B023
-            return
-        yield direction
+    random = np.random.default_rng(0)
+    directions: list[np.ndarray] = []
+    while len(directions) < MAX_PROBES:
+        directions.append(project(random.standard_normal(data.layout.size) * data.is_variable / data.typical_size))
+        gains = _gains(data, suspects, np.array(directions))
+        rank = np.linalg.matrix_rank(gains, 1e-6) if gains.size else 0
+        if data.ranks.broadcast(np.array([rank]))[0] < len(directions):
+            return directions[:-1]
+    return directions
 
 
 def _gains(data: Dataset, suspects: Tensor, basis: np.ndarray) -> np.ndarray:

@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from ..curvature.schedule import Curvature
-from ..objective import Objective, Point
+from ..objective import COST_NOISE, Objective, Point
 from ..state import State
-from .line_search import COST_NOISE
 from .rule import StepRule
 
 DIVERGED_RISES = 50
@@ -16,7 +15,7 @@ RECENT_STEPS = 10
 
 
 class FixedStep(StepRule):
-    patience = math.inf
+    patience, is_adaptive = math.inf, False
 
     def __init__(self, objective: Objective, curvature: Curvature, lr: float) -> None:
         super().__init__(objective, curvature)

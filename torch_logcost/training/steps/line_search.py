@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..data.layout import dot
-from ..objective import Point
+from ..objective import COST_NOISE, Point
 
 MAX_TRIALS = 40
 ARMIJO = 1e-4
@@ -13,7 +13,6 @@ WOLFE = 0.9
 NEWTON_WOLFE = 0.25  # a Newton step down an exponential tail leaves 1/e of the slope, so this lengthens it
 GROWTH = 4
 # As shares of the cost.
-COST_NOISE = 1e-11
 WORST_COST_NOISE = 1e-7
 SLOPE_NOISE = 1e-27
 

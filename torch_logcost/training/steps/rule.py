@@ -13,6 +13,7 @@ class StepRule(ABC):
     """A rule lasts as long as one preconditioner."""
 
     patience: float = 3  # idle steps that show it to be stuck
+    is_adaptive = True  # False where the user has asked for these very steps
 
     def __init__(self, objective: Objective, curvature: Curvature) -> None:
         self.objective, self.curvature = objective, curvature
