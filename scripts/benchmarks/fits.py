@@ -98,7 +98,7 @@ def fastest_peer(
     optimum = _costs(double, y, l2s, ours(double, y, l2s))
     assert (_costs(double, y, l2s, ours(X, y, l2s)) - optimum).max() < accuracy
     finalists: list[tuple[float, str, Work]] = []
-    for (peer, solve), data in itertools.product(solvers.items(), (double, single)):
+    for (peer, solve), data in itertools.product(solvers.items(), (single, double)):
         for tol in TOLERANCES:
             work, found = partial(solve, data, y, l2s, tol), []
             try:

@@ -233,3 +233,49 @@ def test_x_takes_the_smaller_form(levels, is_sparse):
     assert np.array_equal(
         found[:999] @ np.eye(levels), np.column_stack([np.eye(levels)[codes[:999], 1:], numbers[:999]])
     )
+
+
+def test_a_model_without_names_skips_row_names_and_no_row(command):
+    command("train", write(BODY), "--out", "model")
+    for names in (["age", "income", "city"], [0, 1, 2]):
+        shown = command("predict", "model", write(FRAME.iloc[:, :3].set_axis(names, axis=1).to_csv()))
+        assert predictions(shown.out)[0] == pytest.approx(expit(X @ W + B)) and "by position" in shown.err
+    assert "'x*'" in command("predict", "model", write("x*,2.5,Bern\n3,4,Oslo\n3,5,Oslo\n"), code=1).err
+    assert len(predictions(command("predict", "model", write(",,\n3,4,Oslo\n")).out)[0]) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("# " + CLEAN, "age"),
+        ("# of " + CLEAN, "# of age"),
+        ("# " + CLEAN.replace(",", " "), "age"),
+        ("# a comment, as wide, as the, table\n" + CLEAN, "age"),
+        ("Report, 2024,,\n,,,\n" + CLEAN, "age"),
+        (FRAME.to_string(), "age"),
+        (FRAME.to_csv(sep=";", decimal=",", float_format="%.6E", index=False), "age"),
+    ],
+    ids=range(7),
+)
+def test_more_ways_to_begin_a_file(command, text, first):
+    found = command("train", write(text), "--json")
+    assert_clean_fit(found)
+    assert next(iter(found["coefficients"])) == first
+
+
+@pytest.mark.parametrize("frame", [FRAME.rename(columns={"income": "net income"}), FRAME.rename_axis("id")])
+def test_an_aligned_header_that_does_not_line_up_is_refused(command, frame):
+    assert "line up" in command("train", write(frame.to_string()), code=1).err
+
+
+def test_a_spreadsheets_numbers_are_never_in_doubt(command):
+    command("train", write(CLEAN.replace(",", ";").replace(".", ",")), "--out", "model")
+    FRAME[:1].assign(income=2.837, city="Bern").to_excel("new.xlsx", index=False)
+    for options in ([], ["--decimal", ","]):
+        found = predictions(command("predict", "model", "new.xlsx", *options).out)[0]
+        assert found == pytest.approx([expit(W[:2] @ [AGE[0], 2.837] + B)])
+
+
+def test_levels_that_version_1_saved_as_numbers_still_match():
+    found = Categories(["2,000", "12345678901234567890", "1,000", "7"], np.arange(4))
+    assert found.matched(["1", "1000", "2000", "1.2345678901234567e+19"]).codes.tolist() == [2, 3, -1, -1]

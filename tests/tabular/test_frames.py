@@ -184,3 +184,12 @@ import pyarrow as pa, torch_logcost
 print(torch_logcost.fit(pa.table({"a": list("xxxyyy")}), list("nnynyy")).unit.weight.item())
 """
     assert float(run_python("-c", program).stdout) == pytest.approx(2 * np.log(2))
+
+
+def test_bands_periods_huge_integers_and_no_rows():
+    bands = pd.cut(CODES, 3)
+    with pytest.warns(UserWarning, match="'month'"):
+        unit = fit(FRAME.assign(city=bands, month=pd.Period("2024-01")), Y).unit
+    assert_near(unit(FRAME.assign(city=bands)), X @ W + B, 1e-7)
+    assert unit.predict_proba(FRAME.assign(city=bands)[:0]).shape == unit.predict(X[:0]).shape == (0,)
+    assert fit(pl.from_pandas(FRAME).cast({"age": pl.Int128}), Y).cost == pytest.approx(COST)

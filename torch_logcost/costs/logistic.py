@@ -53,7 +53,7 @@ def linear_logits(X: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
         logits = torch.sparse.mm(X, w.t()) if w.dim() == 2 else torch.sparse.mm(X, w[:, None])[:, 0]
     elif w.dim() == 2:
         return torch.nn.functional.linear(X, w, b)
-    elif X.dim() == 2 and b is not None:
+    elif X.dim() == 2 and b is not None and X.shape[0] > 0:  # with no rows, addmv gives b's shape
         return torch.addmv(b, X, w)
     else:
         logits = X @ w

@@ -11,7 +11,7 @@ GROUP_MARKS = {".": "," + SPACES, ",": "." + SPACES}
 PERCENT = r"[ \x{00a0}\x{202f}]?%$"  # in Arrow's syntax
 # By decimal mark. Thousands may be grouped with the other mark, a space or an apostrophe.
 NUMBER = {
-    mark: rf"[+\-−]?(?:(?:\d+|[1-9]\d?\d?(?:[{groups}]\d\d\d)+)(?:[{mark}]\d*)?|[{mark}]\d+){_EXPONENT}"
+    mark: rf"[+\-−]?(?:[1-9]\d?\d?(?:[{groups}]\d\d\d)+(?:[{mark}]\d*)?|(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+){_EXPONENT})"
     for mark, groups in GROUP_MARKS.items()
 }
 BARE_NUMBER = rf"(?:{NUMBER['.']}|{NUMBER[',']})"
@@ -50,6 +50,12 @@ def meaning(text: str) -> str | Decimal:
     loose = loosely(text)
     number = loose.replace(",", ".")
     return Decimal(number) if is_plain_number(number) else Decimal(TRUTHS[loose]) if loose in TRUTHS else loose
+
+
+def as_numbers(cell: str) -> set[str]:
+    """The standard spellings of what it is worth, under either decimal mark."""
+    readings = (re.sub(f"[{GROUP_MARKS[mark]}]", "", cell) for mark in NUMBER if re.fullmatch(NUMBER[mark], cell))
+    return {number_text(float(text.replace(",", ".").replace("−", "-"))) for text in readings}
 
 
 def level_text(cell: str) -> str:

@@ -86,7 +86,7 @@ class Cells:
         )
         is_number = _matches(text, f"{cells.ANY_NUMBER}|{cells.AMOUNT}")
         others = (counts > 0) & ~is_number
-        if others.any() and _matches(text, r".*\d.*")[others].all():
+        if others.any() and _matches(text, r".*\d.*")[others].any():
             are_bands = len(text) <= FEW_LEVELS and (counts > 1)[others].all()  # such as 0, 1, 2 and 3+
             are_codes = others.sum() > max(FEW_LEVELS, len(text) / 10) and _matches(text, r"[\pL\d]+")[others].all()
             if are_bands or are_codes:
@@ -187,7 +187,7 @@ class Cells:
             if not (either_way & (may_group | _matches(text, ".*,.*"))).any():
                 return "." if either_way.any() or table.separator == "," else None
         row, cell = self._row_of(either_way)
-        remedy = "say which with --decimal" if table.separator else "convert the column to numbers"
+        remedy = "say which with --decimal" if self._first_row else "convert the column to numbers"
         raise ValueError(
             f"column {self.name!r} has {cell!r} in row {row}, where the {'comma' if ',' in cell else 'point'} "
             f"could mark decimals or thousands; {remedy}"

@@ -111,21 +111,50 @@ def sniff(
     width = _usual_width(rows)[0]
     wanted = {name.casefold() for name in names}
     named = (at for at, row in enumerate(rows) if wanted and wanted <= {cell.casefold() for cell in row.cells})
-    if is_unnamed and header is None and not any(is_number(cell) for row in rows[1:] for cell in row.cells):
-        header = False
-    start, has_header = (at, True) if (at := next(named, None)) is not None else _find_start(rows, width, header)
+    at = next(named, None)
+    start, has_header = (at, True) if at is not None else _find_start(rows, width, header)
+    if is_unnamed and has_header and at is None and header is None and not _is_plainly_header(rows[start:], width):
+        start, has_header = _find_start(rows, width, header=False)
+    if separator == SPACES and header is None:
+        _refuse_misaligned(text, rows, start, has_header)
     first, body = rows[start], rows[start + has_header :]
     if not any(len(row.cells) == width for row in body):
         width = _usual_width(body)[0] or len(first.cells)
     columns = _columns(body, width)
     decimal = _decimal_mark({cell.rstrip("% ") for cells in columns for cell in cells})
     if not has_header:
-        return Dialect(separator, first.first_line, None, _numeric(columns), decimal, start)
-    if (fitted := _fit_header(first.cells, columns)) is None:
+        return Dialect(separator, first.first_line if start else 0, None, _numeric(columns), decimal, start)
+    if (fitted := _fit_header(_uncommented(first.cells, width), columns)) is None:
         raise ValueError(
             f"line {first.next_line} names {sum(map(bool, first.cells))} columns, but the rows below it have {width}"
         )
     return Dialect(separator, first.next_line, fitted, _numeric(columns), decimal, start)
+
+
+def _is_plainly_header(rows: list[_Row], width: int) -> bool:
+    """All words, or pandas' 0, 1, 2, above some numbers."""
+    names = [cell for cell in rows[0].cells if cell]
+    are_names = all(re.match(r"[^\W\d]|#", name) for name in names) or names == list(map(str, range(len(names))))
+    return are_names and any(_numeric(_columns(rows[1:], width)))
+
+
+def _refuse_misaligned(text: str, rows: list[_Row], start: int, has_header: bool) -> None:
+    """Spaces inside names, or a second header line, would silently put names on the wrong columns."""
+    width, lines = _usual_width(rows)[0], re.split(r"\r\n?|\n", text)
+    if has_header and len(rows[start].cells) == width and start + 1 < len(rows):
+        header, first = (lines[row.first_line] for row in rows[start : start + 2])
+        is_misaligned = len(header) - len(header.lstrip(" ")) > len(first.split()[0]) and not first.startswith(" ")
+    else:
+        is_misaligned = not has_header and start > 1 and len(rows[start - 2].cells) == width - 1 > 1
+    if is_misaligned:
+        raise ValueError(
+            "its header does not line up with its columns; quote names that hold spaces, or save it as CSV"
+        )
+
+
+def _uncommented(cells: list[str], width: int) -> list[str]:
+    """NumPy writes "# " before a header. "# of" is a name."""
+    return cells[1:] if cells[0] == "#" and len(cells) > width else [re.sub(r"^# (?!of )", "", cells[0]), *cells[1:]]
 
 
 def _find_start(rows: list[_Row], width: int, header: bool | None) -> tuple[int, bool]:
@@ -157,6 +186,8 @@ def _is_odd_header(cells: list[str], below: list[_Row], width: int, used: int) -
     """Whether what passed for a title is a header: of another width, or mostly blank above columns of row names."""
     columns, named = _columns(below, width), sum(map(bool, cells))
     numeric = _numeric(columns)
+    if cells[0].startswith("#") and len(cells) == width + (cells[0] == "#") and named > used / 2:
+        return True
     if len(cells) == width:
         return named > 1 and bool(cells[-1]) and not cells[0] and _is_header(cells, columns, numeric)
     if named <= max(1, used // 2):
@@ -171,7 +202,7 @@ def _is_title(cells: list[str], width: int, used: int) -> bool:
     filled = [cell for cell in cells if cell]
     if len(cells) != width:
         return is_word(filled[0]) or (not cells[0] and not cells[-1])
-    mostly_empty = len(filled) <= used / 2 and all(map(is_word, filled))
+    mostly_empty = len(filled) <= used / 2 and is_word(filled[0])
     return mostly_empty or filled[0].startswith("# ")
 
 

@@ -86,7 +86,7 @@ def _screen_kind(table: Table, cells: Cells) -> None:
         raise screening.Unusable("holds row names")
     if pa.types.is_temporal(cells.kind):
         raise screening.Unusable("holds dates or times")
-    if pa.types.is_nested(cells.kind):
+    if pa.types.is_nested(cells.kind) or isinstance(cells.kind, pa.BaseExtensionType):
         raise screening.Unusable(f"holds {cells.kind} values")
 
 
@@ -168,7 +168,10 @@ def known_labels(cells: Cells, classes: Classes) -> np.ndarray:
 def name_by_position(table: Table, schema: Schema) -> None:
     """For a model whose training table had no names, and a table that lacks the names it gave."""
     assert schema.positions is not None
+    table.columns = {name: column for name, column in table.columns.items() if name not in table.row_names}
     names, positions = list(table.columns), schema.positions
+    if table.has_header:
+        table.notes.append(f"The model knows no names, so it takes {listing(names)} by position.")
     without_target = [name for name in positions if name != schema.target]
     if len(names) == len(without_target) and (table.has_header or names[-1] == f"column{len(names)}"):
         table.columns = dict(zip(without_target, table.columns.values(), strict=True))

@@ -57,16 +57,25 @@ class _Frame:
 
 
 def _column(series: Any) -> Any:
-    native = series.to_native()
+    native, is_pandas = series.to_native(), series.implementation.is_pandas()
     if hasattr(getattr(native, "array", None), "sp_index"):  # narwhals does not know pandas' sparse columns
         sparse = native.array
         if sparse.fill_value == 0 and sparse.sp_values.dtype.kind in "biuf":
             return Stored(sparse.sp_index.to_int_index().indices, sparse.sp_values, len(sparse))
         return pa.chunked_array([pa.array(np.asarray(sparse), from_pandas=True)])
-    try:
-        column = native if isinstance(native, pa.ChunkedArray) else series.to_arrow()
-    except pa.ArrowException:  # objects of mixed types
-        column = pa.array(native.map(str, na_action="ignore"), from_pandas=True)
+    if is_pandas and hasattr(native, "cat"):  # its levels may be of any type, such as pd.cut's
+        levels, codes = native.cat.categories, native.cat.codes.to_numpy()
+        levels = levels if levels.dtype.kind in "biuf" and isinstance(levels.dtype, np.dtype) else levels.map(str)
+        column = pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), pa.array(levels.to_numpy()))
+    elif series.dtype in (nw.Int128, nw.UInt128):  # Arrow has no such type
+        column = series.cast(nw.Float64).to_arrow()
+    else:
+        try:
+            column = native if isinstance(native, pa.ChunkedArray) else series.to_arrow()
+        except pa.ArrowException:
+            if not is_pandas:
+                raise
+            column = pa.array(native.map(str, na_action="ignore"), from_pandas=True)  # objects of mixed types
     return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
 
 

@@ -103,7 +103,10 @@ def _read_spreadsheet(source: Source, options: TextOptions) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook
 
     def spelled(cell: Any) -> str:
-        return number_text(cell) if isinstance(cell, float) else str(cell)
+        if not isinstance(cell, float):
+            return str(cell)
+        text = number_text(cell)  # a fourth decimal keeps 2.837 from passing for thousands
+        return (text + "0" * bool(re.fullmatch(r"-?[1-9]\d?\d?\.\d{3}", text))).replace(".", options.decimal or ".")
 
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(source.read()))

@@ -1,5 +1,6 @@
 """A column once it is read: numbers with NaN where missing, the stored entries of a sparse column, or categories."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -47,11 +48,16 @@ class Categories(NamedTuple):
 
     def matched(self, levels: list[str]) -> "Categories":
         """In terms of a model's levels: by spelling, or else by meaning where only one level has that meaning."""
-        exact, meant = {level: code for code, level in enumerate(levels)}, {}
-        if unknown := [level for level in self.levels if level not in exact]:
-            for code, level in enumerate(levels):
-                meant[cells.meaning(level)] = -1 if cells.meaning(level) in meant else code
-        return self.recoded(levels, exact | {level: meant.get(cells.meaning(level), -1) for level in unknown})
+        exact = {level: code for code, level in enumerate(levels)}
+        unknown, meant = [level for level in self.levels if level not in exact], defaultdict(set)
+        for level, code in exact.items() if unknown else ():
+            meant[cells.meaning(level)].add(code)
+
+        def code_of(level: str) -> int:
+            codes = meant[cells.meaning(level)] | {exact[text] for text in cells.as_numbers(level) if text in exact}
+            return codes.pop() if len(codes) == 1 else -1
+
+        return self.recoded(levels, exact | {level: code_of(level) for level in unknown})
 
 
 Values = np.ndarray | Stored | Categories
