@@ -98,7 +98,8 @@ def fastest_peer(
     optimum = _costs(double, y, l2s, ours(double, y, l2s))
     assert (_costs(double, y, l2s, ours(X, y, l2s)) - optimum).max() < accuracy
     finalists: list[tuple[float, str, Work]] = []
-    for (peer, solve), data in itertools.product(solvers.items(), (single, double)):
+    # float64 first: on raw scales a float32 trial can take minutes, and a time to beat cuts such trials short.
+    for (peer, solve), data in itertools.product(solvers.items(), (double, single)):
         for tol in TOLERANCES:
             work, found = partial(solve, data, y, l2s, tol), []
             try:

@@ -79,7 +79,8 @@ def minimise(
             break
         rest = Objective(solver.objective.data.without(verdict.rows), objective.penalty)
         share = rest.data.response.weight_sum / objective.data.response.weight_sum
-        solver = Solver(rest, Curvature(rest.data), remaining(), rest.evaluate(solver.state.point.theta), record)
+        curvature = Curvature(rest.data, is_singular=solver.null_space is not None)
+        solver = Solver(rest, curvature, remaining(), rest.evaluate(solver.state.point.theta), record)
 
     point, ending = solver.state.point, verdict if isinstance(verdict, Status) else Status.SEPARATED
     if ending is Status.CONVERGED and objective.data.design.rounding_in_bias(point.theta) > MAX_LOGIT_ROUNDING:

@@ -23,8 +23,9 @@ class Curvature:
 
     preconditioner: Preconditioner
 
-    def __init__(self, data: Dataset) -> None:
-        self.data = data
+    def __init__(self, data: Dataset, is_singular: bool = False) -> None:
+        """`is_singular` saves trying a plain factor where columns are known to be dependent."""
+        self.data, self._is_singular = data, is_singular
         self.free = np.flatnonzero(data.is_variable)
         self.age = 0  # passes since the preconditioner was built
         self._age_at_begin = 0
@@ -96,6 +97,8 @@ class Curvature:
 
     def begin_if_full_rank(self, theta: np.ndarray) -> bool:
         """`begin` with no penalty, if a Hessian in which all rows curve alike shows that no columns are dependent."""
+        if self._is_singular:
+            return False
         layout = self.data.layout
         flat = theta if layout.is_flat(theta) else np.zeros(layout.size)
         gram = self._sampled_gram(flat)
