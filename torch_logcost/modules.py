@@ -66,14 +66,15 @@ class LogisticUnit(nn.Module):
 
     def cost(self, X: Matrix, y: Vector, *, sample_weight: Vector | None = None) -> Tensor:
         """J, the mean loss: `logistic_cost` with this unit's parameters."""
+        features = X
         if not isinstance(X, Tensor):
             refuse_other_indexes(X=X, y=y, sample_weight=sample_weight)
-            X = self._features(X)
+            features = self._features(X)
         if self.schema is not None and not isinstance(y, Tensor):
             from .tabular.frames import apply_classes
 
-            y = as_tensor("y", apply_classes(y, self.schema.classes)).to(X.device)
-        return logistic_cost(X, y, self.weight, self.bias, sample_weight=sample_weight)
+            y = as_tensor("y", apply_classes(y, self.schema.classes, is_frame(X))).to(self.weight.device)
+        return logistic_cost(features, y, self.weight, self.bias, sample_weight=sample_weight)
 
     def predict_proba(self, X: Matrix) -> Tensor:
         """σ of the logits. It carries a gradient only if X is a tensor, so other results go straight into NumPy."""

@@ -193,3 +193,12 @@ def test_bands_periods_huge_integers_and_no_rows():
     assert_near(unit(FRAME.assign(city=bands)), X @ W + B, 1e-7)
     assert unit.predict_proba(FRAME.assign(city=bands)[:0]).shape == unit.predict(X[:0]).shape == (0,)
     assert fit(pl.from_pandas(FRAME).cast({"age": pl.Int128}), Y).cost == pytest.approx(COST)
+
+
+def test_a_units_cost_takes_its_own_labels_or_zeros_and_ones(command):
+    command("train", write(CLEAN.replace("yes", "0").replace("no\n", "1\n")), "--positive", 0, "--out", "model")
+    named, flipped = fit(FRAME, BOUGHT).unit, load_model("model")
+    for cost in (named.cost(X, Y), named.cost(FRAME, 1.0 * Y), flipped.cost(X, 1 * Y), flipped.cost(FRAME, 1 - Y)):
+        assert_near(cost, COST, 1e-12)
+    with pytest.raises(ValueError, match=r"y\[0\] is neither 'yes' nor 'no'"):
+        named.cost(FRAME, CITY)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from .._text import listing
 from . import encoder
-from .columns import Cells
+from .columns import BOOLEANS, Cells
 from .labels import encode_labels
 from .schema import Classes, Column, Schema
 from .screening import ROW_NAMES
@@ -159,8 +159,16 @@ def read_labels(y: Any) -> np.ndarray | Categories:
     return values.dense() if isinstance(values, Stored) else values
 
 
-def apply_classes(y: Any, classes: Classes) -> np.ndarray:
-    labels = encode_labels(read_labels(y), classes)
-    if has_missing(labels):
-        raise ValueError(f"y[{is_missing(labels).argmax()}] is neither {classes.positive!r} nor {classes.negative!r}")
-    return labels
+def apply_classes(y: Any, classes: Classes, is_raw: bool) -> np.ndarray:
+    """Numbers in [0, 1] are targets already, unless they come with a raw frame and are the classes' own names."""
+    values = read_labels(y)
+    if isinstance(values, Categories) and set(values.levels) <= set(BOOLEANS):
+        values = encode_labels(values, Classes())
+    are_targets = isinstance(values, np.ndarray) and bool(((values >= 0) & (values <= 1)).all())
+    if are_targets and not is_raw:
+        return values  # type: ignore[return-value]
+    if not has_missing(labels := encode_labels(values, classes)):
+        return labels
+    if are_targets:
+        return values  # type: ignore[return-value]
+    raise ValueError(f"y[{is_missing(labels).argmax()}] is neither {classes.positive!r} nor {classes.negative!r}")
