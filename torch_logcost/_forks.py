@@ -5,7 +5,16 @@ import os
 import sys
 from collections.abc import Iterator
 
-_forked = False
+
+def _was_forked_by_multiprocessing() -> bool:
+    """For a child that imports this package only after the fork."""
+    if (multiprocessing := sys.modules.get("multiprocessing")) is None or multiprocessing.parent_process() is None:
+        return False
+    kind = type(multiprocessing.current_process()).__name__
+    return kind == "ForkProcess" or (kind != "SpawnProcess" and multiprocessing.get_start_method(True) == "fork")
+
+
+_forked = _was_forked_by_multiprocessing()
 
 
 def _after_fork() -> None:
@@ -18,18 +27,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def is_forked() -> bool:
-    return _forked or _is_forked_worker
-
-
-def _was_forked_by_multiprocessing() -> bool:
-    """For a child that imports this package only after the fork."""
-    if (multiprocessing := sys.modules.get("multiprocessing")) is None or multiprocessing.parent_process() is None:
-        return False
-    kind = type(multiprocessing.current_process()).__name__
-    return kind == "ForkProcess" or (kind != "SpawnProcess" and multiprocessing.get_start_method(True) == "fork")
-
-
-_is_forked_worker = _was_forked_by_multiprocessing()
+    return _forked
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .curvature.preconditioners import Diagonal
@@ -124,8 +123,7 @@ def _suspects(solver: Solver, step: np.ndarray) -> RowSet:
     data = objective.data
 
     def gains(block: Block) -> Tensor:
-        moves, sides = data.design.times(block.X, step), data.response.sides(block.rows)
-        return torch.where(sides == 0, -moves.abs(), moves * sides)
+        return data.response.gains(block.rows, data.design.times(block.X, step))
 
     def is_saturated(block: Block) -> Tensor:
         return (objective.residuals(block, theta) <= SATURATED) & (data.response.sides(block.rows) != 0)

@@ -71,6 +71,11 @@ class Response:
         y = self.labels(rows).double()
         return (y >= 1).double() - (y <= 0).double()
 
+    def gains(self, rows: slice, moves: Tensor) -> Tensor:
+        """What these moves of the logits add to the rows' margins. A fraction loses either way."""
+        sides = self.sides(rows)
+        return torch.where(sides == 0, -moves.abs(), moves * sides)
+
     def _runs(self) -> list[slice]:
         return [slice(start, start + SCRATCH_ROWS) for start in range(0, self._rows, SCRATCH_ROWS)]
 

@@ -42,9 +42,8 @@ def checked(data: Dataset, direction: np.ndarray) -> Separation | None:
     rows, counts = torch.zeros(data.X.rows, dtype=torch.bool, device=data.X.device), np.zeros(3)
     relative = relative_moves(data, direction)
     for block in data.blocks():
-        counted, sides = data.response.shares(block.rows) > 0, data.response.sides(block.rows)
-        moves = relative(block).mul_(counted)
-        gains = torch.where(sides == 0, -moves.abs(), moves * sides)
+        counted = data.response.shares(block.rows) > 0
+        gains = data.response.gains(block.rows, relative(block).mul_(counted))
         rows[block.rows] = gains > CANCELS
         counts += [int(each.sum()) for each in (gains < -CANCELS, gains > CLEAR_MARGIN, counted & (gains <= CANCELS))]
     losing, gaining, tied = data.ranks.all_reduce(counts)
