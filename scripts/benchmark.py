@@ -8,14 +8,17 @@ import warnings
 from pathlib import Path
 
 import torch
-from benchmarks import accuracy, costs, fits, frames, processes
+from benchmarks import accuracy, costs, fits, frames, heads, processes
 
 SECTIONS = {
     "accuracy": accuracy.ulps,
     "cost": costs.elementwise,
     "options": costs.options,
+    "focal": costs.focal,
     "linear": costs.linear,
-    "labels": costs.many_labels,
+    "labels": heads.many_labels,
+    "few": heads.few_labels,
+    "compiled": heads.under_the_compiler,
     "small": costs.small_and_odd,
     "fit": fits.dense,
     "shapes": fits.shapes,
@@ -29,7 +32,7 @@ SECTIONS = {
     "start": processes.first_call,
     "ranks": processes.ranks,
 }
-ON_A_GPU = ["accuracy", "cost", "options", "linear", "labels", "small"]
+ON_A_GPU = ["accuracy", "cost", "options", "focal", "linear", "labels", "few", "compiled", "small"]
 
 
 def hardware(device: torch.device) -> str:

@@ -2,12 +2,15 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from torch_logcost import kernels
 from torch_logcost.cli.main import main
+from torch_logcost.costs import logistic, many_labels
+from torch_logcost.kernels import torch_ops
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 BACKENDS = ["interpreter"] if INTERPRETED else ["cpu", "torch_ops", *["cuda"] * torch.cuda.is_available()]
@@ -17,6 +20,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+if INTERPRETED:  # the interpreter computes in NumPy, which warns of what a card does quietly
+    np.seterr(all="ignore")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers share the cores, where spinning OpenMP threads would starve each other.
     torch.set_num_threads(1)
@@ -38,6 +43,13 @@ def device(request, monkeypatch):
 
         monkeypatch.setitem(kernels._chosen, "cpu", gpu)
     return torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(torch_ops, "chunk_entries", lambda device: 64)
+    monkeypatch.setattr(logistic, "SMALL_HEAD", -1)
+    monkeypatch.setattr(many_labels, "TILE_WIDTH", 8)
 
 
 @pytest.fixture

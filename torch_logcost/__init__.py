@@ -7,6 +7,8 @@ from . import _forks  # noqa: F401  (it must be there before a fork, to hear of 
 
 if TYPE_CHECKING:
     from .costs.bce import BCECost, bce_cost
+    from .costs.focal import focal_loss
+    from .costs.label_ids import LabelIds
     from .costs.log_loss import log_loss
     from .costs.logistic import logistic_cost
     from .model_file import load_model, save_model
@@ -25,11 +27,13 @@ _HOMES = {
     "ConvergenceWarning": "training.result",
     "FitResult": "training.result",
     "Inference": "training.inference",
+    "LabelIds": "costs.label_ids",
     "LogisticUnit": "modules",
     "Status": "training.solver",
     "bce_cost": "costs.bce",
     "fit": "training.fit",
     "fit_path": "training.fit",
+    "focal_loss": "costs.focal",
     "load_model": "model_file",
     "log_loss": "costs.log_loss",
     "logistic_cost": "costs.logistic",
@@ -41,11 +45,13 @@ __all__ = [
     "ConvergenceWarning",
     "FitResult",
     "Inference",
+    "LabelIds",
     "LogisticUnit",
     "Status",
     "bce_cost",
     "fit",
     "fit_path",
+    "focal_loss",
     "load_model",
     "log_loss",
     "logistic_cost",

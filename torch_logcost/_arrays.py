@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
-import warnings
-from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+from ._sparse import SPARSE, check_indices, check_scipy_indices, csr, to_scipy
+from ._torch_internals import has_storage, is_zero_tensor
 
 
 class Frame(Protocol):
@@ -35,8 +36,11 @@ def as_tensor(name: str, value: Any, canonical: bool = True) -> Tensor:
     A `canonical` CSR tensor has each row's columns in order and none twice, as torch's own operations expect.
     """
     if isinstance(value, Tensor):
+        if value.layout is not torch.strided:
+            check_indices(name, value)
         return value
     if hasattr(value, "tocsr"):
+        check_scipy_indices(name, value)
         matrix = value.tocsr()
         if canonical and not matrix.has_canonical_format:
             matrix = matrix.copy()
@@ -91,67 +95,33 @@ def is_shareable(array: np.ndarray) -> bool:
     return array.dtype.isnative and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
 
 
-def csr(starts: Tensor, columns: Tensor, values: Tensor, shape: Any) -> Tensor:
-    with _without_beta_warning():
-        return torch.sparse_csr_tensor(starts, columns, values, shape, device=values.device, check_invariants=False)
-
-
-def as_csr(matrix: Tensor) -> Tensor:
-    """A sparse matrix in CSR form; a dense one as it is."""
-    if matrix.layout in (torch.strided, torch.sparse_csr):
-        return matrix
-    with _without_beta_warning():
-        return matrix.to_sparse_csr()
-
-
-def to_scipy(matrix: Tensor) -> Any:
-    from scipy import sparse
-
-    values = matrix.values().float() if matrix.dtype in (torch.float16, torch.bfloat16) else matrix.values()
-    parts = (part.cpu().numpy() for part in (values, matrix.col_indices(), matrix.crow_indices()))
-    return sparse.csr_array(tuple(parts), matrix.shape)
-
-
 def without_repeats(matrix: Tensor) -> Tensor:
     """A CSR tensor in canonical form."""
     host = to_scipy(matrix)
     return matrix if host.has_canonical_format else as_tensor("X", host).to(matrix.device)
 
 
-def map_entries(matrix: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """A dense or CSR matrix with a change to each stored entry."""
-    if matrix.layout == torch.strided:
-        return change(matrix)
-    return csr(matrix.crow_indices(), matrix.col_indices(), change(matrix.values()), matrix.shape)
-
-
-def _without_beta_warning() -> Any:
-    return warnings.catch_warnings(action="ignore", category=UserWarning)
-
-
-def row_range(matrix: Tensor, start: int, stop: int) -> Tensor:
-    """matrix[start:stop] as a view, which torch does not offer for CSR."""
-    if matrix.layout == torch.strided:
-        return matrix[start:stop]
-    if start == 0 and stop >= matrix.shape[0]:
-        return matrix
-    starts = matrix.crow_indices()[start : stop + 1]
-    entries = slice(int(starts[0]), int(starts[-1]))
-    shape = (len(starts) - 1, matrix.shape[1])
-    return csr(starts - starts[0], matrix.col_indices()[entries], matrix.values()[entries], shape)
-
-
-def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
-    """matrix[rows], which torch does not offer for CSR."""
-    if matrix.layout == torch.strided:
-        return matrix.index_select(0, rows) if matrix.stride(1) == 1 else matrix[rows]
-    starts, stops = (matrix.crow_indices().index_select(0, each).long() for each in (rows, rows + 1))
-    new_starts = torch.nn.functional.pad((stops - starts).cumsum(0), (1, 0))
-    jumps, counts = starts - new_starts[:-1], stops - starts
-    if rows.is_cpu:  # NumPy is several times as fast
-        entries = torch.from_numpy(np.repeat(jumps.numpy(), counts.numpy()) + np.arange(int(new_starts[-1])))
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether a kernel may read it. Raises if its storage was freed or shrunk, where torch itself would crash."""
+    if not has_storage(tensor):
+        return tensor.layout in SPARSE
+    size = tensor.untyped_storage().nbytes()
+    if tensor.is_contiguous():
+        if size >= tensor.nbytes and not tensor.storage_offset() and tensor.data_ptr():
+            return True  # the usual case, in half the time
+        span = tensor.numel()
     else:
-        entries = torch.repeat_interleave(jumps, counts)
-        entries += torch.arange(len(entries), device=rows.device)
-    columns, values = (part.index_select(0, entries) for part in (matrix.col_indices(), matrix.values()))
-    return csr(new_starts.to(columns.dtype), columns, values, (len(rows), matrix.shape[1]))
+        span = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if span and size < (tensor.storage_offset() + span) * tensor.itemsize:
+        raise RuntimeError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed or shrunk")
+    return not (tensor.is_meta or is_zero_tensor(tensor))
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The tensor itself if a kernel may read it as it is, and else a copy."""
+    return tensor.resolve_neg() if has_own_memory(tensor) else tensor.clone()
+
+
+def require_memory(*tensors: Tensor | None) -> None:
+    if not all(tensor is None or has_own_memory(tensor) for tensor in tensors):
+        raise RuntimeError("a tensor has no memory of its own; pass its clone()")

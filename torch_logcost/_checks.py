@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .kernels.contract import Batch, target_slack, working_dtype
+from .kernels.contract import Batch, Loss, target_slack, working_dtype
 
+NUMBER: Any = (float, int, Real)  # the abstract class is slow to test, so it comes last
 REDUCTIONS = ("mean", "sum", "none")
 
 
-def check_options(reduction: str, label_smoothing: float) -> None:
+def check_options(reduction: str, label_smoothing: float = 0.0) -> None:
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
     if not 0 <= label_smoothing <= 1:
@@ -28,45 +29,77 @@ def check_tensor(name: str, value: Any, device: torch.device | None = None) -> N
         raise ValueError(f"{name} is on {value.device}, but the other arguments are on {device}")
 
 
-def check_pair(name: str, scores: Tensor, target: Tensor) -> None:
-    check_tensor(name, scores)
-    check_tensor("target", target, scores.device)
-    if not scores.dtype.is_floating_point:
-        raise TypeError(f"{name} must be floating point, but is {scores.dtype}; are the arguments swapped?")
-    if target.shape != scores.shape:
-        raise ValueError(
-            f"target has shape {tuple(target.shape)} and {name} has shape {tuple(scores.shape)}; they must be equal"
-        )
-    if scores.layout is not torch.strided or target.layout is not torch.strided:
-        raise TypeError(f"{name} and target must be dense, but are {scores.layout} and {target.layout}")
-
-
 def checked_batch(
-    logits: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, mask: Any = None, smoothing: float = 0.0
+    logits: Any,
+    target: Any,
+    weight: Any = None,
+    pos_weight: Any = None,
+    mask: Any = None,
+    loss: Loss = Loss(),  # noqa: B008
+    name: str = "input",
 ) -> Batch:
-    check_pair("input", logits, target)
+    # The usual case in one test, since on small inputs these checks are much of the time.
+    if not (
+        type(logits) is type(target) is Tensor
+        and logits.dtype is target.dtype
+        and logits.dtype.is_floating_point
+        and logits.shape == target.shape
+        and logits.device == target.device
+        and logits.layout is target.layout is torch.strided
+    ):
+        target = _checked_target(name, logits, target)
     if weight is not None:
-        weight = _broadcastable("weight", weight, logits)
+        weight = _broadcastable("weight", weight, logits.shape, logits.device)
     if pos_weight is not None:
-        if isinstance(pos_weight, Real):
-            pos_weight = logits.new_full((), pos_weight, dtype=working_dtype(logits.dtype))  # type: ignore[arg-type]
-        pos_weight = _broadcastable("pos_weight", pos_weight, logits)
+        pos_weight = checked_pos_weight(pos_weight, logits.shape, logits)
     if mask is not None:
-        mask = _broadcastable("mask", mask, logits)
-        if mask.dtype.is_floating_point:
-            raise TypeError(f"mask must be bool or integer, but is {mask.dtype}; pass mask.bool(), or use weight")
-        mask = mask.bool()
-    return Batch(logits, target, weight, pos_weight, mask, float(smoothing) if smoothing else None)
+        mask = checked_mask(mask, logits.shape, logits.device).bool()
+    return Batch(logits, target, weight, pos_weight, mask, loss)
 
 
-def _broadcastable(name: str, value: Tensor, logits: Tensor) -> Tensor:
-    if isinstance(value, Tensor) and value.dim() == 0 and value.is_cpu:  # torch takes these on any device
-        value = value.to(logits.device, non_blocking=True)
-    check_tensor(name, value, logits.device)
-    sizes = zip(value.shape[::-1], logits.shape[::-1], strict=False)
-    if value.dim() > logits.dim() or any(size != 1 and size != wanted for size, wanted in sizes):
+def _checked_target(name: str, logits: Tensor, target: Any) -> Tensor:
+    check_tensor(name, logits)
+    if not logits.dtype.is_floating_point:
+        raise TypeError(f"{name} must be floating point, but is {logits.dtype}; are the arguments swapped?")
+    if isinstance(target, NUMBER):
+        target = _as_scalar(target, logits).expand(logits.shape)
+    check_tensor("target", target, logits.device)
+    if target.shape != logits.shape:
         raise ValueError(
-            f"{name} has shape {tuple(value.shape)}, which does not broadcast to the input's {tuple(logits.shape)}"
+            f"target has shape {tuple(target.shape)} and {name} has shape {tuple(logits.shape)}; they must be equal"
+        )
+    if logits.layout is not torch.strided or target.layout is not torch.strided:
+        raise TypeError(f"{name} and target must be dense, but are {logits.layout} and {target.layout}")
+    return target
+
+
+def checked_pos_weight(pos_weight: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    if isinstance(pos_weight, NUMBER):
+        return _as_scalar(pos_weight, like)
+    return _broadcastable("pos_weight", pos_weight, shape, like.device)
+
+
+def checked_mask(mask: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    mask = _broadcastable("mask", mask, shape, device)
+    if mask.dtype.is_floating_point:
+        raise TypeError(f"mask must be bool or integer, but is {mask.dtype}; pass mask.bool(), or use a weight")
+    return mask
+
+
+def _as_scalar(number: Any, like: Tensor) -> Tensor:
+    return like.new_full((), number, dtype=working_dtype(like.dtype))
+
+
+def _broadcastable(name: str, value: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if isinstance(value, Tensor) and value.dim() == 0 and value.is_cpu:  # torch takes these on any device
+        value = value.to(device, non_blocking=True)
+    check_tensor(name, value, device)
+    if value.layout is not torch.strided:
+        raise TypeError(f"{name} must be dense, but is {value.layout}")
+    sizes = zip(value.shape[::-1], shape[::-1], strict=False)
+    if value.dim() > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, which does not broadcast to the logits' {tuple(shape)}"
         )
     return value
 
@@ -79,9 +112,10 @@ def refuse(name: str, values: Tensor, bad: Tensor, rule: str, first_row: int = 0
         raise ValueError(f"{name} must {rule}, but {name}{index} is {values[tuple(place)].item():.9g}")
 
 
-def explain_nan(total: Tensor | float, target: Tensor, dtype: torch.dtype, mask: Tensor | None = None) -> None:
-    """Kernels turn a target outside [0, 1] into NaN. On the CPU, where looking costs no sync, say so."""
-    if target.is_cpu and total != total:
-        slack, values = target_slack(target.dtype, dtype), target.to(working_dtype(dtype))
-        outside = (values < -slack) | (values > 1 + slack)
-        refuse("target", values, outside if mask is None else outside & mask, "lie in [0, 1]")
+def explain_nan(target: Tensor, dtype: torch.dtype, *counted: Tensor | None) -> None:
+    """Kernels turn a target outside [0, 1] into NaN. Says so, unless a mask or weight in `counted` is 0 there."""
+    slack, values = target_slack(target.dtype, dtype), target.to(working_dtype(dtype))
+    outside = (values < -slack) | (values > 1 + slack)
+    for factor in counted:
+        outside = outside if factor is None else outside & (factor != 0)
+    refuse("target", values, outside, "lie in [0, 1]")

@@ -8,6 +8,7 @@ import torch
 from torch._C import _any_requires_grad as any_requires_grad
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._C import _has_storage as has_storage
+from torch._C._autograd import _get_current_graph_task_keep_graph as retains_graph
 from torch.autograd import forward_ad
 
 __all__ = [
@@ -18,6 +19,10 @@ __all__ = [
     "is_exporting",
     "is_transformed",
     "is_watched",
+    "is_zero_tensor",
+    "retains_graph",
+    "stored_indices",
+    "version",
 ]
 
 # Where torch's C interface is found. Windows does not search a library's dependencies for a symbol.
@@ -36,6 +41,20 @@ def is_watched() -> bool:
 
 def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # in torch 2.11, Dynamo takes the public function for true
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Zeros with no memory behind them, which some of torch's derivatives give."""
+    return tensor._is_zerotensor()
+
+
+def stored_indices(coo: torch.Tensor) -> torch.Tensor:
+    return coo._indices()  # the public method needs a coalesced matrix
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """It changes with each write in place. Inference tensors keep none."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

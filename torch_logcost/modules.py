@@ -1,15 +1,29 @@
 """The `nn.Module` forms: the logistic unit and the loss."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ._arrays import Matrix, Vector, as_tensor, is_frame, refuse_other_indexes
 from ._checks import check_options
 from .costs.bce import bce_cost
-from .costs.logistic import check_features, linear_logits, logistic_cost
+from .costs.head import linear_logits
+from .costs.label_ids import LabelIds
+from .costs.logistic import check_features, logistic_cost
 from .tabular.schema import Schema
 
-torch.fx.wrap("bce_cost")  # symbolic tracing keeps it as one call, as it keeps torch's loss
+# Symbolic tracing keeps each as one call, as it keeps torch's own functions.
+torch.fx.wrap("bce_cost")
+torch.fx.wrap("_logits_or_cost")
+
+
+def _logits_or_cost(X: Matrix, y: Matrix | LabelIds | None, w: Tensor, b: Tensor | None, **options: Any) -> Tensor:
+    if y is not None:
+        return logistic_cost(X, y, w, b, **options)
+    X = as_tensor("X", X)
+    check_features(X, w)
+    return linear_logits(X, w, b)
 
 
 class LogisticUnit(nn.Module):
@@ -56,25 +70,35 @@ class LogisticUnit(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, X: Matrix, y: Vector | None = None, *, sample_weight: Vector | None = None) -> Tensor:
-        """The logits; or, given y, the fused cost, for wrappers such as DDP that see only `forward`."""
-        if y is not None:
-            return self.cost(X, y, sample_weight=sample_weight)
-        X, weight = X if isinstance(X, Tensor) else self._features(X), self.weight
-        check_features(X, weight)
-        return linear_logits(X, weight, self.bias)
+    def forward(
+        self,
+        X: Matrix,
+        y: Matrix | LabelIds | None = None,
+        sample_weight: Vector | None = None,  # not keyword-only: ONNX's TorchScript exporter passes all by position
+        pos_weight: Vector | None = None,
+        mask: Vector | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        """The logits; or, given y, `cost`, for wrappers such as DDP and FSDP that see only `forward`."""
+        if self.schema is not None or not isinstance(X, Tensor):
+            X, y = self._encoded(X, y, sample_weight)
+        options = {"sample_weight": sample_weight, "pos_weight": pos_weight, "mask": mask, "reduction": reduction}
+        return _logits_or_cost(X, y, self.weight, self.bias, **options)
 
-    def cost(self, X: Matrix, y: Vector, *, sample_weight: Vector | None = None) -> Tensor:
+    def cost(
+        self,
+        X: Matrix,
+        y: Matrix | LabelIds,
+        *,
+        sample_weight: Vector | None = None,
+        pos_weight: Vector | None = None,
+        mask: Vector | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
         """J, the mean loss: `logistic_cost` with this unit's parameters."""
-        features = X
-        if not isinstance(X, Tensor):
-            refuse_other_indexes(X=X, y=y, sample_weight=sample_weight)
-            features = self._features(X)
-        if self.schema is not None and not isinstance(y, Tensor):
-            from .tabular.frames import apply_classes
-
-            y = as_tensor("y", apply_classes(y, self.schema.classes, is_frame(X))).to(self.weight.device)
-        return logistic_cost(features, y, self.weight, self.bias, sample_weight=sample_weight)
+        if y is None:
+            raise TypeError("y must hold the labels, but is None")
+        return LogisticUnit.forward(self, X, y, sample_weight, pos_weight, mask, reduction)
 
     def predict_proba(self, X: Matrix) -> Tensor:
         """σ of the logits. It carries a gradient only if X is a tensor, so other results go straight into NumPy."""
@@ -87,22 +111,31 @@ class LogisticUnit(nn.Module):
             logits = self(X)
             return torch.where(logits.isnan(), logits, logits > 0)
 
-    def _features(self, X: Matrix) -> Tensor:
-        if self.schema is None or not is_frame(X):
-            return as_tensor("X", X)
-        from .tabular.frames import apply_encoder
+    def _encoded(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any]:
+        """A frame's columns and the classes' names as the numbers that the unit was fitted to."""
+        if isinstance(X, torch.fx.Proxy):
+            return X, y
+        if not isinstance(X, Tensor):
+            refuse_other_indexes(X=X, y=y, sample_weight=sample_weight)
+        if self.schema is not None and not isinstance(y, Tensor | LabelIds | None):
+            from .tabular.frames import apply_classes
 
-        return as_tensor("X", apply_encoder(X, self.schema)).to(self.weight.device)
+            y = as_tensor("y", apply_classes(y, self.schema.classes, is_frame(X))).to(self.weight.device)
+        if self.schema is not None and is_frame(X):
+            from .tabular.frames import apply_encoder
+
+            X = as_tensor("X", apply_encoder(X, self.schema)).to(self.weight.device)
+        return X, y
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
-class BCECostLoss(nn.Module):
+class BCECostLoss(nn.BCEWithLogitsLoss):
     """`nn.BCEWithLogitsLoss` on `bce_cost`, which describes the options."""
 
     weight: Tensor | None
-    pos_weight: Tensor | float | None
+    pos_weight: Tensor | float | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -112,16 +145,15 @@ class BCECostLoss(nn.Module):
         pos_weight: Tensor | float | None = None,
         label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__()
         check_options(reduction, label_smoothing)
-        self.reduction, self.label_smoothing = reduction, label_smoothing
+        super().__init__(reduction=reduction)
+        self.label_smoothing = label_smoothing
         for name, value in (("weight", weight), ("pos_weight", pos_weight)):
-            if value is None or (isinstance(value, Tensor) and not isinstance(value, nn.Parameter)):
-                self.register_buffer(name, value)
-            else:
-                setattr(self, name, value)
+            if not isinstance(value, Tensor | None):
+                delattr(self, name)  # a number is no buffer
+            setattr(self, name, value)
 
-    def forward(self, input: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, target: Tensor | float, mask: Tensor | None = None) -> Tensor:
         return bce_cost(
             input,
             target,

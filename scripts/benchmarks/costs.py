@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_logcost import BCECost, BCECostLoss, LogisticUnit, bce_cost, log_loss, logistic_cost
+from torch_logcost import BCECost, BCECostLoss, LogisticUnit, bce_cost, focal_loss, log_loss, logistic_cost
 
-from .timing import Work, duration, extra_mebibytes, header, race, ratio, row
+from .timing import Work, duration, header, race, ratio, row
 
 torch_loss = F.binary_cross_entropy_with_logits
 COLUMNS = ("Work", "Ours", "Eager", "Compiled", "Against the faster")
@@ -57,7 +57,7 @@ def large_powers(device: torch.device) -> list[int]:
 def elementwise(device: torch.device) -> None:
     """`bce_cost`"""
     header(*COLUMNS)
-    compare("100", bce_cost, torch_loss, *labelled(device, 100))
+    compare("96", bce_cost, torch_loss, *labelled(device, 96))
     for power in [16, *large_powers(device)]:
         compare(f"2^{power}", bce_cost, torch_loss, *labelled(device, 2**power))
     for power in large_powers(device):
@@ -103,6 +103,24 @@ def _options(device: torch.device, power: int) -> None:
     compare(f"{size}, ours compiled too", compiled(bce_cost), torch_loss, z, y)
 
 
+def textbook_focal(z: Tensor, y: Tensor, gamma: float = 2.0, reduction: str = "none") -> Tensor:
+    """The operations of torchvision's `sigmoid_focal_loss`."""
+    p = torch.sigmoid(z)
+    p_t = p * y + (1 - p) * (1 - y)
+    losses = (0.25 * y + 0.75 * (1 - y)) * (torch_loss(z, y, reduction="none") * (1 - p_t) ** gamma)
+    return losses if reduction == "none" else losses.sum()
+
+
+def focal(device: torch.device) -> None:
+    """`focal_loss`, against torchvision's formula"""
+    header(*COLUMNS)
+    compare("96", focal_loss, textbook_focal, *labelled(device, 96))
+    for power in large_powers(device):
+        for name, given in (("", {}), (", sum", {"reduction": "sum"}), (", γ = 1.5", {"gamma": 1.5})):
+            functions = (partial(function, **given) for function in (focal_loss, textbook_focal))
+            compare(f"2^{power}{name}", *functions, *labelled(device, 2**power))
+
+
 def torch_cost(X: Tensor, y: Tensor, w: Tensor, b: Tensor) -> Tensor:
     return torch_loss(X @ w + b if w.dim() == 1 else F.linear(X, w, b), y)
 
@@ -121,27 +139,6 @@ def linear(device: torch.device) -> None:
         for n in widths:
             X, *rest = problem(device, entries // n * 4 // dtype.itemsize, n, dtype=dtype)
             compare(f"{len(X):,} × {n:,}, {str(dtype)[6:]}", logistic_cost, torch_cost, X, *rest, read=X)
-
-
-def many_labels(device: torch.device) -> None:
-    """`logistic_cost` with many labels"""
-    header(*COLUMNS, "Our extra MiB", "Eager's")
-    for m, n, k, layout in ((4096, 64, 60_000, "dense"), (4096, 64, 60_000, "sparse"), (4096, 768, 15_000, "dense")):
-        torch.compiler.reset()
-        X, Y, w, b = problem(device, m, n, k)
-        works = [step(logistic_cost, X, Y.to_sparse_csr() if layout == "sparse" else Y, w, b)]
-        works += [step(function, X, Y, w, b) for function in (torch_cost, compiled(torch_cost))]
-        times = race(*works, rounds=3)
-        memory = []
-        for work in works[:2]:
-            w.grad = b.grad = None
-            memory.append(f"{extra_mebibytes(work, device):,.0f}")
-        row(
-            f"m = {m:,}, n = {n}, k = {k:,}, {layout} Y",
-            *map(duration, times),
-            ratio(min(times[1:]), times[0]),
-            *memory,
-        )
 
 
 def small_and_odd(device: torch.device) -> None:

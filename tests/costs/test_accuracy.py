@@ -2,6 +2,7 @@
 
 import math
 
+import mpmath
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,11 +109,37 @@ def test_a_long_mean_is_as_accurate_as_a_short_one(device):
         assert ulps(bce_cost(logits, z.new_ones(()).expand(len(logits))).item(), truth, torch.float32) <= 4
 
 
-def test_log_loss_has_no_clamp_and_takes_limits():
-    p = torch.tensor([0, 1, 0, 1, 1e-300, 1e-300], dtype=torch.float64, requires_grad=True)
-    losses = log_loss(p, torch.tensor([0, 1, 1, 0, 1, 0]))
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_log_loss_is_within_four_ulp(device, dtype):
+    uniform = torch.rand(100, dtype=dtype)
+    p = torch.cat(
+        [uniform, 1 - 1e-6 * uniform - 1e-7, torch.finfo(dtype).tiny ** (1.04 * uniform), 0.5 + uniform[:1] * 0]
+    )
+    p = p.to(device).requires_grad_()
+    for y in (0, 1):
+        losses = log_loss(p, y)
+        slopes = torch.autograd.grad(losses.sum(), p)[0]
+        for x, loss, slope in zip(p.tolist(), losses.tolist(), slopes.tolist(), strict=True):
+            with mpmath.workdps(40):
+                truths = (-mpmath.log(x), -1 / mpmath.mpf(x)) if y else (-mpmath.log1p(-x), 1 / (1 - mpmath.mpf(x)))
+            assert ulps(loss, truths[0], dtype) <= 4
+            assert abs(truths[1]) > torch.finfo(dtype).max or ulps(slope, truths[1], dtype) <= 4
+
+
+def test_log_loss_differentiates_twice():
+    p, y = torch.tensor([[0.1, 0.5, 0.8], [0.3, 0.6, 0.9]], dtype=torch.float64).requires_grad_()
+    for inputs in ((p, y), (p, y.detach())):
+        assert torch.autograd.gradcheck(log_loss, inputs) and torch.autograd.gradgradcheck(log_loss, inputs)
+
+
+def test_log_loss_has_no_clamp_and_takes_limits(device):
+    p = torch.tensor([0, 1, 0, 1, 1e-300, 1e-300], dtype=torch.float64, device=device, requires_grad=True)
+    y = torch.tensor([0, 1, 1, 0, 1, 0], device=device)
+    losses = log_loss(p, y)
     assert losses.tolist() == pytest.approx([0, 0, INF, INF, 300 * math.log(10), 1e-300], rel=1e-15, abs=0)
     assert torch.autograd.grad(losses.sum(), p)[0].tolist() == pytest.approx([1, -1, -INF, INF, -1e300, 1])
+    assert torch.func.grad(lambda p: log_loss(p, y).sum())(p).tolist() == pytest.approx([1, -1, -INF, INF, -1e300, 1])
+    assert log_loss(0.5, y).device == y.device
     assert log_loss(0.5, 1).item() == math.log(2)
 
 

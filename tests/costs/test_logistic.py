@@ -13,8 +13,6 @@ from hypothesis import strategies as st
 from reference import FLOATS, assert_near, assert_same_step, exact, torch_logistic
 
 from torch_logcost import LogisticUnit, logistic_cost
-from torch_logcost.costs import logistic, many_labels
-from torch_logcost.kernels import torch_ops
 
 SHAPES = st.tuples(st.integers(1, 40), st.integers(1, 20), st.integers(0, 2**16))
 
@@ -23,13 +21,6 @@ def problem(device, m, n, *labels, dtype=torch.float64):
     X, y = torch.randn(m, n), (torch.rand(m, *labels) < 0.3).float()
     w, b = torch.randn(*labels, n) / n**0.5, torch.randn(labels)
     return X.to(device, dtype), y.to(device, dtype), *(x.to(device, dtype).requires_grad_() for x in (w, b))
-
-
-@pytest.fixture
-def small_tiles(monkeypatch):
-    monkeypatch.setattr(torch_ops, "chunk_entries", lambda device: 64)
-    monkeypatch.setattr(logistic, "FEW_LOGITS", -1)
-    monkeypatch.setattr(many_labels, "TILE_WIDTH", 8)
 
 
 @given(SHAPES)

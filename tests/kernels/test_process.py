@@ -19,6 +19,7 @@ def work(_=None):
     X, y = torch.randn(70_001, 33, generator=generator), torch.rand(70_001, generator=generator)
     z, w = X[:, 0].clone().requires_grad_(), X[0].clone().requires_grad_()
     costs = [bce_cost(z, y, mask=y > 0.1), logistic_cost(X, y, w, sample_weight=y), logistic_cost(X.double(), y, w)]
+    costs.append(logistic_cost(X, X[:, :3] > 0, w.expand(3, -1)))
     return torch.cat([torch.stack(costs), *torch.autograd.grad(sum(costs), [z, w])]).detach()
 
 
@@ -57,10 +58,40 @@ def test_an_install_with_nowhere_to_cache(tmp_path):
     assert not list(tmp_path.rglob("*.nbc"))
 
 
-def test_a_platform_without_numba():
-    assert float(run_python("-c", "import sys; sys.modules['numba'] = None; " + ONE_COST).stdout) == pytest.approx(
-        3.0590227e-7
-    )
+@pytest.mark.parametrize(
+    ("damage", "warnings"),
+    [
+        ("sys.modules['numba'] = None", 1),
+        ("import ctypes; ctypes.CDLL.torch_parallel_for = property(lambda _: 1 / 0)", 1),
+        ("import numba.core.ccallback as c; c.CFunc.compile = None", 1),
+        ("import mmap; del mmap.MADV_HUGEPAGE", 0),
+    ],
+)
+def test_a_fault_in_the_environment_does_not_stop_the_loss(damage, warnings):
+    program = f"""
+import sys, torch, warnings
+{damage}
+warnings.simplefilter("always", UserWarning)
+from torch_logcost import bce_cost, logistic_cost
+z = torch.full((2**21,), -15.0, requires_grad=True)
+print(bce_cost(z, 0).item(), logistic_cost(z[:, None], z > 0, z.new_ones(1)).item())
+"""
+    done = run_python("-c", program)
+    assert list(map(float, done.stdout.split())) == pytest.approx([3.0590227e-7] * 2)
+    assert done.stderr.count("UserWarning") == done.stderr.count("UserWarning: torch_logcost cannot") == warnings
+
+
+def test_a_damaged_cache_is_compiled_again(tmp_path):
+    def cost():
+        return float(run_python("-W", "error", "-c", ONE_COST, env=os.environ | {"NUMBA_CACHE_DIR": tmp_path}).stdout)
+
+    expected = cost()
+    (file,) = tmp_path.rglob("*.nbc")
+    content, written = file.read_bytes(), file.stat().st_mtime_ns
+    assert cost() == expected and file.stat().st_mtime_ns == written
+    for damaged in (content[:500], content[:2000] + bytes(2000) + content[4000:]):
+        file.write_bytes(damaged)
+        assert cost() == expected and file.read_bytes() != damaged
 
 
 def test_importing_loads_no_compiler():
@@ -75,7 +106,7 @@ def test_importing_loads_no_compiler():
 )
 def test_the_kernels_for_narrower_registers():
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    chosen = "(sizes_around or whole_line or dtype_rule or sample_misses) and cpu"
+    chosen = "(sizes_around or whole_line or dtype_rule or sample_misses or log_loss) and cpu or of_the_products"
     assert " passed" in run_python("-m", "pytest", "-qx", "-k", chosen, cwd=ROOT, env=os.environ | features).stdout
 
 

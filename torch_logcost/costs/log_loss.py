@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from .. import formula
-from .._checks import check_pair, explain_nan, refuse
-from ..kernels import is_traced
-from ..kernels.contract import target_slack, working_dtype
+from .._checks import NUMBER, checked_batch
+from ..kernels.contract import Loss
+from .bce import batch_cost
+
+_LOSS = Loss(of_probability=1.0)
 
 
 def log_loss(probability: Tensor | float, target: Tensor | float) -> Tensor:
@@ -14,32 +15,18 @@ def log_loss(probability: Tensor | float, target: Tensor | float) -> Tensor:
 
     A certain prediction costs 0 if it is right and infinity if it is wrong. Prefer `bce_cost` where you
     have logits: in float32, σ(z) is exactly 1 from z = 17 on. Values outside [0, 1] are treated as there.
+
+    Args:
+        probability: ŷ, of any shape, or a number.
+        target: y, in [0, 1]: the same shape, or a number.
+
+    Returns:
+        The losses, in the probability's dtype but at least float32; float64 for a number.
+
+    >>> log_loss(torch.tensor([0.9, 0.0]), torch.tensor([1, 1]))
+    tensor([0.1054,    inf])
     """
-    if isinstance(probability, int | float):
-        probability = torch.tensor(probability, dtype=torch.float64)
-    if isinstance(target, int | float):
-        target = torch.full_like(probability, target)
-    check_pair("probability", probability, target)
-    dtype = working_dtype(probability.dtype)
-    p = probability.to(dtype)
-    y = target.to(dtype)
-    can_look = p.is_cpu and not is_traced(p, y)
-    if can_look and _is_interior(p.detach(), y.detach()):
-        return -torch.lerp(torch.log1p(-p), p.log(), y)
-    positive, negative = formula.label_masses(y, target_slack(target.dtype, dtype))
-    # Where 0 meets log 0, take the log of 1 instead, so that the gradient is the limit too.
-    log_p = torch.where((positive == 0) & (p == 0), 1.0, p).log()
-    log_complement = torch.where((negative == 0) & (p == 1), 0.0, -p).log1p()
-    losses = 0.0 - positive * log_p - negative * log_complement
-    if can_look and (total := losses.detach().sum()).isnan():
-        refuse("probability", p, (p < 0) | (p > 1), "lie in [0, 1]")
-        explain_nan(total, target, dtype)
-    return losses
-
-
-def _is_interior(p: Tensor, y: Tensor) -> bool:
-    """Whether no value needs a limit or an error, which take most of the time."""
-    if not p.numel():
-        return False
-    (low, high), (least, most) = p.aminmax(), y.aminmax()
-    return low.item() > 0 and high.item() < 1 and least.item() >= 0 and most.item() <= 1
+    if not isinstance(probability, Tensor) and isinstance(probability, NUMBER):
+        like = target if isinstance(target, Tensor) else torch.empty(())
+        probability = like.new_full((), probability, dtype=torch.float64).expand(like.shape)
+    return batch_cost(checked_batch(probability, target, loss=_LOSS, name="probability"), "none")

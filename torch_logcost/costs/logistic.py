@@ -1,177 +1,155 @@
-"""The cost J(w, b) of a linear model, fused with its gradient."""
+"""The cost J(w, b) of a linear model: the function that users call, its checks, and its choice of route."""
 
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._arrays import Matrix, Vector, as_csr, as_tensor
-from .._checks import check_tensor, explain_nan, refuse
-from .._torch_internals import direct_apply
-from ..kernels import backend_for, is_traced
-from ..kernels.contract import Batch, working_dtype
-from ..kernels.layout import with_huge_pages
-from .bce import bce_cost
-from .many_labels import many_label_sums
-from .reduction import as_scalar, is_ordinary_backward, plain_slopes
+from .._arrays import Matrix, Vector, as_tensor
+from .._checks import NUMBER, check_tensor, checked_mask, checked_pos_weight, refuse
+from .._sparse import as_csr
+from ..kernels import is_traced
+from ..kernels.contract import working_dtype
+from .compiled import WORTH_A_CALL, may_call_operator
+from .compiled_head import operator_cost
+from .fused import fused_cost
+from .head import Head, composed_cost
+from .label_ids import LabelIds
 
-FEW_LOGITS = 2**16  # up to here a many-label head gains nothing from tiles
+SMALL_HEAD = 2**17  # entries in X and the logits together; up to here tiles cost more time than they save
 
 
 def logistic_cost(
-    X: Matrix, y: Matrix, w: Vector, b: Vector | None = None, *, sample_weight: Vector | None = None
+    X: Matrix,
+    y: Matrix | LabelIds,
+    w: Vector,
+    b: Vector | None = None,
+    *,
+    sample_weight: Vector | None = None,
+    pos_weight: Vector | None = None,
+    mask: Vector | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """J(w, b) = `bce_cost(X @ w.T + b, y)`, reading X once and never holding all the logits.
 
     Args:
         X: (..., n) features: a tensor or NumPy array, or an (m, n) torch or SciPy sparse matrix.
-        y: (...,) targets in [0, 1]. For k labels, (..., k): dense, or a sparse matrix of the positives.
-        w: (n,), or (k, n) for k labels. The result has the wider of X's and w's dtypes, and at least float32.
+        y: (...,) targets in [0, 1]. For k labels, (..., k): dense, a sparse matrix of the positives, or `LabelIds`.
+        w: (n,), or (k, n) for k labels.
         b: a number or a one-element tensor, or (k,) for k labels.
-        sample_weight: (...,), not negative. The cost divides by its sum, so whole numbers repeat rows.
+        sample_weight: (...,), not negative. Whole numbers repeat rows, and a row of weight 0 may hold anything.
+        pos_weight: a number, or broadcast to the logits: it multiplies the positive side of each loss.
+        mask: bool or integer, broadcast to the logits. Where it is 0 an element counts nowhere.
+        reduction: "mean" over the unmasked elements, each counted by its row's weight; or "sum".
+
+    Returns:
+        A scalar in the wider of X's and w's dtypes, and at least float32.
+
+    >>> logistic_cost(torch.eye(2), torch.tensor([1, 0]), torch.tensor([2.0, -2.0]), 0.0)
+    tensor(0.1269)
     """
-    return _cost(*_checked(X, y, w, b, sample_weight))
+    head = _checked(X, y, w, b, sample_weight, pos_weight, mask, reduction)
+    X, w, b, y, sample_weight, pos_weight, mask, _, _ = head
+    tensors = X, w, b, y, sample_weight, pos_weight, mask
+    if is_traced(*tensors):
+        is_fused = may_call_operator(*tensors) and _can_fuse(head) and _size(head) >= WORTH_A_CALL
+        return operator_cost(head) if is_fused else composed_cost(head)
+    for fault in head.faults() if X.is_cpu else ():
+        refuse(*fault)
+    is_small = head.labels > 1 and _size(head) <= SMALL_HEAD and X.dtype == w.dtype and sample_weight is mask is None
+    if is_small or not _can_fuse(head):
+        return composed_cost(head)
+    if not X.layout is y.layout is torch.strided:
+        head = head._replace(X=as_csr(X), y=as_csr(y) if head.labels > 1 else y.to_dense())
+    return fused_cost(head)
 
 
-def _cost(X: Tensor, y: Tensor, w: Tensor, b: Tensor | None, sample_weight: Tensor | None) -> Tensor:
-    unfused = y.requires_grad or (sample_weight is not None and sample_weight.requires_grad)
-    unfused = unfused or (w.dim() == 2 and y.numel() <= FEW_LOGITS and X.dtype == w.dtype and sample_weight is None)
-    if is_traced(X, y, w, b, sample_weight) or unfused or (X.requires_grad and X.layout != torch.strided):
-        return _composed_cost(X, y, w, b, sample_weight)
-    if sample_weight is not None and sample_weight.is_cpu and len(sample_weight) and sample_weight.min() < 0:
-        refuse("sample_weight", sample_weight, sample_weight < 0, "not be negative")
-    return _record(as_csr(X), y, w, b, sample_weight, torch.is_grad_enabled())
+def _can_fuse(head: Head) -> bool:
+    """The fused cost has gradients in w, b and a dense X alone."""
+    others = head.y, head.sample_weight, head.pos_weight, None if head.X.layout is torch.strided else head.X
+    return not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in others))
 
 
-def linear_logits(X: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
-    """X @ w.T + b in the wider of their dtypes, in torch ops."""
-    if X.dtype != w.dtype:
-        dtype = torch.promote_types(X.dtype, w.dtype)
-        X, w, b = X.to(dtype), w.to(dtype), None if b is None else b.to(dtype)
-    if X.layout != torch.strided:
-        logits = torch.sparse.mm(X, w.t()) if w.dim() == 2 else torch.sparse.mm(X, w[:, None])[:, 0]
-    elif w.dim() == 2:
-        return torch.nn.functional.linear(X, w, b)
-    elif X.dim() == 2 and b is not None and X.shape[0] > 0:  # with no rows, addmv gives b's shape
-        return torch.addmv(b, X, w)
-    else:
-        logits = X @ w
-    return logits if b is None else logits + b
+def _size(head: Head) -> int:
+    return head.X.shape[0] * (head.X.shape[1] + head.labels)
 
 
 def check_features(X: Tensor, w: Tensor) -> None:
-    if X.dim() == 0 or X.shape[-1] != w.shape[-1]:
+    if not torch.jit.is_tracing() and (X.dim() == 0 or X.shape[-1] != w.shape[-1]):
         raise ValueError(
             f"X has shape {tuple(X.shape)}, but the weights expect {w.shape[-1]} features in its last dimension"
         )
 
 
-def _checked(X: Any, y: Any, w: Any, b: Any, sample_weight: Any) -> tuple[Tensor, Tensor, Tensor, Any, Any]:
-    """Tensors that agree, with one row for each example, and w, b and the weights in the working dtype."""
-    X, y, w = as_tensor("X", X), as_tensor("y", y), as_tensor("w", w)
+def _checked(X: Any, y: Any, w: Any, b: Any, sample_weight: Any, pos_weight: Any, mask: Any, reduction: str) -> Head:
+    if reduction not in ("mean", "sum"):
+        advice = "for each element's loss, give the logits to bce_cost"
+        raise ValueError(f"reduction must be 'mean' or 'sum', but is {reduction!r}; {advice}")
+    has_ids = isinstance(y, LabelIds)
+    X, y, w = as_tensor("X", X), as_tensor("y", y.ids if has_ids else y), as_tensor("w", w)
     check_tensor("X", X)
-    device, rows, labels = X.device, X.shape[:-1], w.shape[:-1]
+    device = X.device
     check_tensor("y", y, device)
     check_tensor("w", w, device)
     if w.dim() not in (1, 2):
         raise ValueError(f"w must have shape (n,) or (k, n), but has {tuple(w.shape)}")
     check_features(X, w)
-    if y.shape != rows + labels:
+    *rows, _ = X.shape
+    *labels, _ = w.shape
+    shape = (*rows, *labels)
+    if has_ids:
+        y = _checked_ids(y, rows, w)
+    elif y.shape != shape:
         raise ValueError(
-            f"y has shape {tuple(y.shape)}, "
-            f"but X {tuple(X.shape)} and w {tuple(w.shape)} call for {tuple(rows + labels)}"
+            f"y has shape {tuple(y.shape)}, but X {tuple(X.shape)} and w {tuple(w.shape)} call for {shape}"
         )
-    dtype = working_dtype(torch.promote_types(X.dtype, w.dtype))
+    dtype = working_dtype(X.dtype if X.dtype is w.dtype else torch.promote_types(X.dtype, w.dtype))
+    w = w if w.dtype is dtype else w.to(dtype)
     if b is not None:
-        b = w.new_full(labels, b, dtype=dtype) if isinstance(b, Real) else as_tensor("b", b)  # type: ignore[arg-type]
-        check_tensor("b", b, device)
-        if b.shape != labels:
-            if b.numel() != 1:
-                raise ValueError(f"b has shape {tuple(b.shape)}, but w {tuple(w.shape)} calls for {tuple(labels)}")
-            b = b.reshape(()).expand(labels)
-        b = b if b.dtype == dtype else b.to(dtype)
+        b = _checked_bias(b, w, tuple(labels))
     if sample_weight is not None:
         sample_weight = as_tensor("sample_weight", sample_weight)
         check_tensor("sample_weight", sample_weight, device)
-        if sample_weight.shape != rows:
+        if sample_weight.shape != tuple(rows):
             raise ValueError(f"sample_weight has shape {tuple(sample_weight.shape)}, but X's rows have {tuple(rows)}")
         sample_weight = sample_weight.reshape(-1).to(dtype)
-    if not labels and y.layout != torch.strided:
-        y = y.to_dense()
+    if pos_weight is not None:
+        pos_weight = pos_weight if isinstance(pos_weight, NUMBER) else as_tensor("pos_weight", pos_weight)
+        pos_weight = _by_row(checked_pos_weight(pos_weight, shape, w), rows, len(shape))
+    if mask is not None:
+        mask = _by_row(checked_mask(as_tensor("mask", mask), shape, device), rows, len(shape))
     if len(rows) != 1:
-        X, y = X.reshape(rows.numel(), X.shape[-1]), y.reshape(rows.numel(), *labels)
-    return X, y, w if w.dtype == dtype else w.to(dtype), b, sample_weight
+        X, y = _flat_rows(X, len(rows)), _flat_rows(y, len(rows))
+    return Head(X, w, b, y, sample_weight, pos_weight, mask, has_ids, reduction == "mean")
 
 
-def _per_row(sample_weight: Tensor | None, w: Tensor) -> Tensor | None:
-    return sample_weight[:, None] if sample_weight is not None and w.dim() == 2 else sample_weight
+def _checked_ids(ids: Tensor, rows: list[int], w: Tensor) -> Tensor:
+    if w.dim() != 2:
+        raise ValueError(f"LabelIds needs w of shape (k, n), but w has {tuple(w.shape)}")
+    if ids.dtype.is_floating_point or ids.dtype == torch.bool or ids.layout != torch.strided:
+        raise TypeError(f"LabelIds takes a dense tensor of integers, but got {ids.dtype} in {ids.layout}")
+    if ids.dim() > len(rows) + 1 or ids.shape[: len(rows)] != tuple(rows):
+        raise ValueError(f"LabelIds has shape {tuple(ids.shape)}, but X's rows have {tuple(rows)}")
+    return (ids if ids.dim() > len(rows) else ids[..., None]).long()
 
 
-def _dense(y: Tensor) -> Tensor:
-    return y if y.layout == torch.strided else y.to_dense()
+def _checked_bias(b: Any, w: Tensor, labels: tuple[int, ...]) -> Tensor:
+    b = w.new_full(labels, b) if not isinstance(b, Tensor) and isinstance(b, NUMBER) else as_tensor("b", b)
+    check_tensor("b", b, w.device)
+    if b.shape != labels:
+        if b.numel() != 1:
+            raise ValueError(f"b has shape {tuple(b.shape)}, but w {tuple(w.shape)} calls for {labels}")
+        b = b.reshape(()).expand(labels)
+    return b if b.dtype is w.dtype else b.to(w.dtype)
 
 
-def _composed_cost(X: Tensor, y: Tensor, w: Tensor, b: Tensor | None, sample_weight: Tensor | None) -> Tensor:
-    if sample_weight is not None:
-        mean = torch.where(sample_weight < 0, torch.nan, sample_weight).mean()
-        sample_weight = sample_weight / (mean + (mean == 0))
-    return bce_cost(linear_logits(X, w, b), _dense(y), _per_row(sample_weight, w))
+def _by_row(values: Tensor, rows: list[int], dims: int) -> Tensor:
+    """Values that broadcast to the logits, with the rows' dimensions as one, of size 1 if they are all alike."""
+    values = values[(None,) * (dims - values.dim())]
+    if len(rows) > 1 and any(size != 1 for size in values.shape[: len(rows)]):
+        values = values.expand(*rows, *values.shape[len(rows) :])
+    return _flat_rows(values, len(rows))
 
 
-class _LogisticCost(torch.autograd.Function):
-    """Forward finds the gradients too, while each block of X is in cache; backward only scales them."""
-
-    @staticmethod
-    def forward(ctx: Any, X: Tensor, y: Tensor, w: Tensor, b: Any, sample_weight: Any, recording: bool) -> Tensor:
-        wants_X, _, wants_w, wants_b = ctx.needs_input_grad[:4] if recording else [False] * 4
-        backend = backend_for(X)
-        mass: Any = X.shape[0]
-        if sample_weight is not None:
-            mass = backend.add_up(sample_weight if X.is_cpu else sample_weight.where(sample_weight >= 0, torch.nan))
-        if w.dim() == 2:
-            mass = mass * len(w)
-            total, *ctx.sums = many_label_sums(X, y, w, b, sample_weight, wants_X, wants_w, wants_b)
-        else:
-            slopes = w.new_empty(X.shape[0]) if wants_X else None
-            total, gradient = backend.linear(
-                X, y, sample_weight, w, 0.0 if b is None else b, None, slopes, wants_w or wants_b
-            )
-            ctx.sums = slopes, gradient
-            explain_nan(total, y, w.dtype)
-        ctx.save_for_backward(X, y, w, b, sample_weight)
-        ctx.scale = 1 / (mass + (mass == 0))
-        return as_scalar(total * ctx.scale, w.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        X, y, w, b, sample_weight = ctx.saved_tensors
-        wants_X, _, wants_w, wants_b = ctx.needs_input_grad[:4]
-        is_number = upstream.is_cpu and is_ordinary_backward(upstream)
-        factor = (upstream.item() if is_number else upstream) * ctx.scale
-        gradients: list[Any]
-        if torch.is_grad_enabled():  # the saved sums are constants, whose own derivative would be a silent zero
-            batch = Batch(linear_logits(X, w, b), _dense(y), _per_row(sample_weight, w))
-            slopes = plain_slopes(batch) * factor
-            by_label = slopes if w.dim() == 2 else slopes[:, None]
-            gradients = [
-                by_label @ w.reshape(-1, w.shape[-1]) if wants_X else None,
-                linear_logits(X.t(), by_label.t(), None).t().reshape(w.shape) if wants_w else None,
-                slopes.sum(0),
-            ]
-        elif w.dim() == 2:
-            gradients = [None if sums is None else sums * factor for sums in ctx.sums]
-        else:
-            slopes, gradient = ctx.sums
-            gradients = [_outer(slopes, w * factor, is_number) if wants_X else None, None, None]
-            if gradient is not None:
-                gradient = gradient * factor  # autograd casts it to each parameter's dtype
-                gradients[1:] = gradient[:-1], gradient[-1]
-        return (gradients[0], None, gradients[1] if wants_w else None, gradients[2] if wants_b else None, None, None)
-
-
-def _outer(slopes: Tensor, w: Tensor, in_place: bool) -> Tensor:
-    return torch.outer(slopes, w, out=with_huge_pages(w.new_empty(len(slopes), len(w))) if in_place else None)
-
-
-_record = direct_apply(_LogisticCost)
+def _flat_rows(values: Tensor, dims: int) -> Tensor:
+    return values.flatten(0, dims - 1) if dims else values[None]

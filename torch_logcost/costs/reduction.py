@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import formula
-from .._torch_internals import has_storage
+from .._torch_internals import has_storage, retains_graph
 from ..kernels import backend_for, is_traced, torch_ops
 from ..kernels.contract import Batch, working_dtype
 from ..kernels.layout import with_huge_pages
@@ -13,7 +13,7 @@ _CPU = torch.device("cpu")
 
 
 def plain_cost(batch: Batch, reduction: str) -> Tensor:
-    losses = formula.loss(*torch_ops.terms(batch))
+    losses = formula.chosen_loss(*torch_ops.terms(batch), batch.loss.of_probability)
     if reduction == "none":
         return losses
     return losses.sum() / plain_count(batch) if reduction == "mean" else losses.sum()
@@ -22,17 +22,24 @@ def plain_cost(batch: Batch, reduction: str) -> Tensor:
 def plain_count(batch: Batch) -> Tensor | int:
     """What a mean divides by."""
     if batch.mask is None:
-        return max(batch.logits.numel(), 1)
+        return torch.sym_max(batch.logits.numel(), 1)
     return batch.mask.expand(batch.logits.shape).sum().clamp(min=1)
 
 
 def plain_slopes(batch: Batch) -> Tensor:
-    return formula.slope(*torch_ops.terms(batch))
+    return formula.chosen_slope(*torch_ops.terms(batch), batch.loss.gamma, batch.loss.of_probability)
 
 
 def is_ordinary_backward(upstream: Tensor) -> bool:
     """Whether nothing records, traces or batches this backward, so that the upstream is plain memory."""
-    return not torch.is_grad_enabled() and not is_traced(upstream) and has_storage(upstream)
+    return not torch.is_grad_enabled() and not is_traced(upstream)
+
+
+def is_last_use_by_one(upstream: Tensor) -> bool:
+    """Whether this is a graph's last, ordinary backward with an upstream of 1, as seen without waiting for a device."""
+    if torch.is_grad_enabled() or retains_graph() or is_traced() or not has_storage(upstream):
+        return False
+    return type(upstream) is Tensor and upstream.is_cpu and not upstream.dim() and upstream.item() == 1
 
 
 def kernel_cost(batch: Batch, reduction: str, slopes: Tensor | None) -> tuple[Tensor, Tensor | float, Tensor | float]:

@@ -1,47 +1,85 @@
-"""Picks the back end for a tensor. The compiled ones load at their first use."""
+"""Picks the back end for a tensor. A compiled one loads at its first use, and gives way to torch ops if it fails."""
 
 import importlib
-from typing import cast
+import warnings
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._arrays import has_own_memory
 from .._torch_internals import is_watched
 from . import torch_ops
-from .contract import Backend
+from .contract import Backend, KernelError
 
-_TUNED = {"cpu": ("cpu", "numba"), "cuda": ("gpu", "triton")}
+_OPERATIONS = [name for name in vars(Backend) if not name.startswith("_")]
+_TUNED = {"cpu": "cpu", "cuda": "gpu"}
 _PLAIN = (Tensor, torch.nn.Parameter)
 _chosen: dict[str, Backend] = {}
 
 
 def backend_for(tensor: Tensor) -> Backend:
     device_type = "cpu" if tensor.is_cpu else tensor.device.type
-    return _chosen.get(device_type) or _chosen.setdefault(device_type, _load(device_type))
+    return _chosen.get(device_type) or _load(device_type)
 
 
 def _load(device_type: str) -> Backend:
-    if device_type in _TUNED:
-        package, compiler = _TUNED[device_type]
-        try:
-            importlib.import_module(compiler)
-        except ImportError:
-            return cast(Backend, torch_ops)
-        tuned = importlib.import_module(f"{__name__}.{package}")
-        if tuned.is_usable():
-            return cast(Backend, tuned)
-    return cast(Backend, torch_ops)
+    backend = _Fallible(device_type)
+    try:
+        if (
+            device_type in _TUNED
+            and (tuned := importlib.import_module(f"{__name__}.{_TUNED[device_type]}")).is_usable()
+        ):
+            backend.use(tuned)
+    except Exception as error:  # a broken install can raise anything
+        if _chosen.setdefault(device_type, cast(Backend, backend)) is backend:
+            backend.warn(error)
+    return _chosen.setdefault(device_type, cast(Backend, backend))
+
+
+class _Fallible:
+    """Has a back end's operations as attributes: torch ops', or a tuned one's until one of its kernels fails."""
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+        self._use_torch_ops()
+
+    def use(self, tuned: Any) -> None:
+        self._is_tuned = True
+        vars(self).update({name: self._guarded(name, getattr(tuned, name)) for name in _OPERATIONS})
+
+    def warn(self, error: BaseException) -> None:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        message = f"torch_logcost cannot use its {self._device_type} kernels, and falls back on torch ops"
+        warnings.warn(f"{message}, which are as exact but slower. The cause: {cause}", stacklevel=1)
+
+    def _use_torch_ops(self) -> None:
+        self._is_tuned = False
+        vars(self).update({name: getattr(torch_ops, name) for name in _OPERATIONS})
+
+    def _guarded(self, name: str, operation: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*arguments: Any) -> Any:
+            try:
+                return operation(*arguments)
+            except KernelError as error:
+                if self._is_tuned:
+                    self._use_torch_ops()
+                    self.warn(error.__cause__ or error)
+            return getattr(torch_ops, name)(*arguments)
+
+        return guarded
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
-    """Whether something other than eager reverse mode is watching, and so must see plain torch ops.
+    """Whether only plain torch ops will do: more than eager reverse mode is watching, or a tensor is not plain memory.
 
     Compilers, `torch.func` and forward mode would skip a Function's backward, or cannot see into a kernel.
     """
     if is_compiling() or is_watched():
         return True
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
+        if tensor is not None and (type(tensor) not in _PLAIN or not has_own_memory(tensor) or tensor.is_neg()):
             return True
     return False

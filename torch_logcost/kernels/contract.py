@@ -1,25 +1,32 @@
 """What a back end provides, and the values that pass through it."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 ROUNDING_ULPS = 4
+_HALF_EPS = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-10}
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The one dtype rule: the logits' dtype, but at least float32."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
 def target_slack(target: torch.dtype, logits: torch.dtype) -> float:
     """How far outside [0, 1] rounding may have put a target."""
-    if target == torch.bfloat16:
-        return ROUNDING_ULPS * 2.0**-7
-    if target == torch.float16:
-        return ROUNDING_ULPS * 2.0**-10
-    return ROUNDING_ULPS * (2.0**-52 if target == logits == torch.float64 else 2.0**-23)
+    return ROUNDING_ULPS * (2.0**-52 if target is logits is torch.float64 else _HALF_EPS.get(target, 2.0**-23))
+
+
+class Loss(NamedTuple):
+    """Which loss. An absent option is None, and compiles away."""
+
+    smoothing: float | None = None
+    alpha: float | None = None  # the focal loss's, like gamma
+    gamma: float | None = None
+    of_probability: float | None = None  # any number: the "logits" are probabilities
 
 
 class Batch(NamedTuple):
@@ -30,7 +37,22 @@ class Batch(NamedTuple):
     weight: Tensor | None = None
     pos_weight: Tensor | None = None
     mask: Tensor | None = None
-    smoothing: float | None = None
+    loss: Loss = Loss()
+
+
+class Labels(NamedTuple):
+    """What the loss needs of each row besides its logit: vectors of one length. A row of weight 0 counts nowhere."""
+
+    target: Tensor
+    weight: Tensor | None = None
+    pos_weight: Tensor | None = None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Labels":
+        return Labels._make([None if vector is None else change(vector) for vector in self])
+
+
+class KernelError(Exception):
+    """A kernel could not be built. Nothing has been written, so the work can be done another way."""
 
 
 class Backend(Protocol):
@@ -53,8 +75,7 @@ class Backend(Protocol):
     def linear(
         self,
         X: Tensor,
-        y: Tensor,
-        weight: Tensor | None,
+        labels: Labels,
         w: Tensor,
         b: Tensor | float,
         shift: Tensor | None,
@@ -67,6 +88,22 @@ class Backend(Protocol):
         w's dtype. Fills `slopes` with each row's dL/dz.
         """
 
+    def few_labels(
+        self,
+        X: Tensor,
+        w: Tensor,
+        b: Tensor | None,
+        batch: Batch,
+        scale: Any,
+        slopes: Tensor | None,
+        differentiate: bool,
+    ) -> tuple[Tensor | float, Tensor | None] | None:
+        """The sum of the losses at X·wᵀ + b, and scale times its gradient in w and then b, flat. Fills `slopes`.
+
+        None if no one kernel does that. X is dense, in w's dtype. The batch's logits, which are not
+        read, are any contiguous (m, k) tensor.
+        """
+
     def product(self, X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, transposed: bool) -> Tensor:
         """X − shift, with each entry squared and then transposed as asked, times the vector."""
 
@@ -74,6 +111,12 @@ class Backend(Protocol):
         self, X: Tensor, weight: Tensor, w: Tensor, b: float, shift: Tensor | None, logits: Tensor | None
     ) -> Tensor:
         """Aᵀ·diag(weight)·A·(w, b) for A = (X − shift, 1): a Hessian's product with a vector. Fills `logits`."""
+
+    def matmul(self, left: Tensor, right: Tensor, out: Tensor, start: Tensor | None) -> None:
+        """out = start + left @ right, where `start` is a row, `out` itself or absent, and `out` is contiguous.
+
+        One factor may be sparse. `out` may be wider than the factors, and then nothing overflows their dtype.
+        """
 
     def reads_as_is(self, X: Tensor) -> bool:
         """True only if no row of this CSR matrix holds a column twice, and the columns' order will do."""

@@ -1,4 +1,4 @@
-"""Branch-free exp and log1p, on the ranges that the formula needs, for the compiled kernels.
+"""Branch-free exp, log and log1p, on the ranges that the formula needs, for the compiled kernels.
 
 numba's own are scalar library calls, and a GPU's fast exp loses digits in the tails.
 """
@@ -28,6 +28,7 @@ def constants(bits: int) -> dict[str, Any]:
         "LOWEST": -bias * math.log(2),
         # Adding this rounds to a whole number k, and leaves k + bias in the lowest bits.
         "ROUNDER": 1.5 * 2.0**info.nmant + bias,
+        "BIAS": float(bias),
         "EXP_TERMS": exp_terms,
         "LOG_TERMS": log_terms,
         "EXP_SERIES": _economise(exp_taylor, -math.log(2) / 2, math.log(2) / 2, exp_terms),
@@ -39,10 +40,14 @@ LOG2_E = 1 / math.log(2)
 # ln 2 in two parts. The first has nine bits, so that k times it is exact.
 LN2_HIGH = 355 / 512
 LN2_LOW = -2.1219444005469058277e-4
+SQRT_2 = math.sqrt(2)
+LIFT_BITS, LIFT = 60.0, 2.0**60  # makes every subnormal number a normal one
+INFINITY = math.inf
 
 # Each back end supplies these, and the names that `constants` gives.
 LOWEST: Any = None
 ROUNDER: Any = None
+BIAS: Any = None
 EXP_TERMS: Any = None
 LOG_TERMS: Any = None
 EXP_SERIES: Any = None
@@ -51,6 +56,7 @@ where: Any = None
 divide: Any = None
 unrolled: Any = None
 low_bits_as_exponent: Any = None
+exponent_bits: Any = None
 
 
 def polynomial(x: Any, coefficients: Any, terms: Any) -> Any:
@@ -70,8 +76,18 @@ def exp(x: Any) -> Any:
 
 
 def log1p(x: Any) -> Any:
-    """log(1 + x) for x in [0, 1], as 2·atanh(t / 2) with t = x / (1 + x / 2) = x − x·t / 2."""
+    """log(1 + x) for x in [−1/2, 1], as 2·atanh(t / 2) with t = x / (1 + x / 2) = x − x·t / 2."""
     t = divide(x, 1.0 + 0.5 * x)
     square = t * t
     # x leads, so the rounding of t touches only the smaller terms.
     return x + t * (square * polynomial(square, LOG_SERIES, LOG_TERMS) - 0.5 * x)
+
+
+def log(x: Any) -> Any:
+    """log(x) for x ≤ 2⁶⁴, as k·ln(2) + log(m) with m within √2 of 1."""
+    lifted = x * LIFT
+    lifted_k = exponent_bits(lifted * SQRT_2) - BIAS
+    m = lifted * low_bits_as_exponent(-lifted_k + ROUNDER)
+    k = lifted_k - LIFT_BITS
+    value = k * LN2_HIGH + (log1p(m - 1.0) + k * LN2_LOW)
+    return where(x > 0.0, value, where(x == 0.0, -INFINITY, x * (INFINITY * 0.0)))

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import mmap
 import sys
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from .contract import Batch
 
 HUGE_PAGE = 2**21
+MADV_HUGEPAGE = 14  # part of Linux's ABI; some builds of Python leave it out of `mmap`
 
 
 class Strided(NamedTuple):
@@ -64,13 +64,13 @@ def _follow(operand: Any, output: Tensor) -> Any:
 
 def with_huge_pages(fresh: Tensor) -> Tensor:
     """Asks Linux to back a large new tensor with huge pages: faults on small ones cost more than the kernel."""
-    if fresh.nbytes >= 2 * HUGE_PAGE and fresh.is_cpu and sys.platform == "linux":
+    if fresh.nbytes >= 2 * HUGE_PAGE and fresh.is_cpu and (advise := _madvise()):
         start = -(-fresh.data_ptr() // HUGE_PAGE) * HUGE_PAGE
         size = (fresh.data_ptr() + fresh.nbytes - start) // HUGE_PAGE * HUGE_PAGE
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        advise(ctypes.c_void_p(start), ctypes.c_size_t(size), MADV_HUGEPAGE)
     return fresh
 
 
 @functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+def _madvise() -> Any:
+    return getattr(ctypes.CDLL(None), "madvise", None) if sys.platform == "linux" else None

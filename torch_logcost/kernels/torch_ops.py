@@ -1,27 +1,27 @@
 """The back end in plain torch ops: any device, and differentiable by torch itself."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import formula
-from .._arrays import to_scipy
-from .contract import Batch, target_slack, working_dtype
+from .._sparse import to_scipy, without_junk
+from .contract import Batch, Labels, target_slack, working_dtype
 
 CHUNK_ENTRIES = 2**19
 
 
 def terms(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The batch as the arguments of `formula.loss` and `formula.slope`, in the working dtype."""
-    dtype = working_dtype(batch.logits.dtype)
+    """The batch as the arguments of the formula's loss and slope, in the working dtype."""
+    dtype, loss = working_dtype(batch.logits.dtype), batch.loss
     weight = None if batch.weight is None else batch.weight.to(dtype)
     pos_weight = None if batch.pos_weight is None else batch.pos_weight.to(dtype)
-    slack = target_slack(batch.target.dtype, dtype)
-    return formula.example(
-        batch.logits.to(dtype), batch.target.to(dtype), weight, pos_weight, batch.mask, batch.smoothing, slack
-    )
+    y = formula.label(batch.target.to(dtype), weight, target_slack(batch.target.dtype, dtype))
+    example = formula.example(batch.logits.to(dtype), y, weight, pos_weight, batch.mask, loss.smoothing)
+    return formula.focused(*example, loss.alpha, loss.gamma)
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:
@@ -35,9 +35,9 @@ def add_up(values: Tensor) -> Tensor:
 
 def elementwise(batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None) -> Tensor:
     arguments = terms(batch)
-    values = formula.loss(*arguments)
+    values = formula.chosen_loss(*arguments, batch.loss.of_probability)
     if slopes is not None:
-        slopes.copy_(formula.slope(*arguments) * scale)
+        slopes.copy_(formula.chosen_slope(*arguments, batch.loss.gamma, batch.loss.of_probability) * scale)
     if losses is not None:
         losses.copy_(values)
     return add_up(values)
@@ -80,8 +80,7 @@ def chunk_entries(device: torch.device) -> int:
 
 def linear(
     X: Tensor,
-    y: Tensor,
-    weight: Tensor | None,
+    labels: Labels,
     w: Tensor,
     b: Tensor | float,
     shift: Tensor | None,
@@ -91,14 +90,20 @@ def linear(
     gradient = w.new_zeros(len(w) + 1, dtype=torch.promote_types(w.dtype, widest_dtype(w.device)))
     total = gradient.new_zeros(())
     for rows, chunk in _chunks(X, shift, w.dtype):
+        y, weight, pos_weight = labels.map(itemgetter(rows))
+        chunk = chunk if weight is None else without_junk(chunk, weight == 0)
         logits = _times(chunk, w) + b
-        total += elementwise(Batch(logits, y[rows], None if weight is None else weight[rows]), 1.0, None, logits)
+        total += elementwise(Batch(logits, y, weight, pos_weight, weight), 1.0, None, logits)
         if slopes is not None:
             slopes[rows] = logits
         if differentiate:
             gradient[:-1] += _times(chunk.t(), logits)
             gradient[-1] += logits.sum()
     return total, gradient if differentiate else None
+
+
+def few_labels(*arguments: Any) -> None:
+    return None
 
 
 def _times(matrix: Tensor, vector: Tensor) -> Tensor:
@@ -128,6 +133,21 @@ def normal_product(
         out[:-1] += _times(chunk.t(), values.mul_(weight[rows]))
         out[-1] += values.sum()
     return out
+
+
+def matmul(left: Tensor, right: Tensor, out: Tensor, start: Tensor | None) -> None:
+    """Autocast leaves a product with `out` alone."""
+    if right.layout != torch.strided:
+        product = (right.t() @ left.t()).t()
+    elif left.dtype == out.dtype:
+        torch.mm(left, right, out=out) if start is None else torch.addmm(start, left, right, out=out)
+        return
+    elif out.is_cuda:
+        product = torch.mm(left, right, out_dtype=out.dtype, out=torch.empty_like(out))
+    else:
+        dtype = torch.bfloat16 if left.dtype == torch.bfloat16 else out.dtype  # it has float32's range
+        product = torch.mm(left.to(dtype), right.to(dtype), out=torch.empty_like(out, dtype=dtype))
+    out.copy_(product) if start is None else torch.add(start, product, out=out)
 
 
 def reads_as_is(X: Tensor) -> bool:

@@ -14,7 +14,18 @@ from ..layout import walk
 from .jit.launch import Kernel
 from .jit.memory import advance, load, load_spread, register, scratch, store
 from .jit.simd import first, inline, length, repeat, total
-from .vector_formula import example, loss, slope, smaller_odds, unless_masked
+from .vector_formula import (
+    chosen_loss,
+    chosen_slope,
+    example,
+    focused,
+    grow,
+    hinge,
+    label,
+    log_of_grown,
+    smaller_odds,
+    unless_masked,
+)
 
 BLOCK = 1024  # elements that are summed in the working precision, and staged at a time
 TASK = 8 * BLOCK
@@ -55,10 +66,10 @@ def _choose_block(operand: Any, start: Any, count: Any, like: Any, stage: Any) -
     return lambda operand, start, count, like, stage: advance(operand, start)
 
 
-@Kernel
-def _elementwise(
-    task: int,
-    size: int,
+@inline
+def sum_losses(
+    begin: int,
+    end: int,
     precision: Any,
     logits: Any,
     target: Any,
@@ -67,15 +78,22 @@ def _elementwise(
     mask: Any,
     scale: Any,
     smoothing: Any,
+    alpha: Any,
+    gamma: Any,
+    of_probability: Any,
     slack: float,
     losses: Any,
     slopes: Any,
 ) -> float:
+    """Of the elements from `begin` to `end`, in the precision of the pointer that is given for that."""
     narrow = register(precision)
     like = repeat(narrow, INTERLEAVE)
     result, odds = 0.0, scratch(like, BLOCK)
-    for start in range(task * TASK, min((task + 1) * TASK, size), BLOCK):
-        count = min(BLOCK, size - start)
+    # Where every element has a mass of 1 and only the sum is wanted, one log serves a whole block.
+    shares_log = weight is None and pos_weight is None and alpha is None and gamma is None
+    shares_log = shares_log and of_probability is None and losses is None
+    for start in range(begin, end, BLOCK):
+        count = min(BLOCK, end - start)
         zs = _block(logits, start, count, narrow, scratch(like, STAGE))
         ys = _block(target, start, count, narrow, scratch(like, STAGE))
         weights = _block(weight, start, count, narrow, scratch(like, STAGE))
@@ -83,40 +101,46 @@ def _elementwise(
         masks = _block(mask, start, count, narrow, scratch(like, STAGE))
         scales = _block(scale, start, count, narrow, scratch(like, STAGE))
         # The exponentials get a loop of their own: two short chains of work fill the processor better than one long.
+        sums, product = like, like
+        for i in range(0, count if of_probability is None else 0, length(like)):
+            left = count - i
+            kept = load(masks, i, left, like)
+            values = smaller_odds(unless_masked(load(zs, i, left, like), kept))
+            store(odds, i, BLOCK, values)
+            product = grow(product, unless_masked(values if left >= length(like) else first(values, left), kept))
         for i in range(0, count, length(like)):
             left = count - i
-            store(odds, i, BLOCK, smaller_odds(unless_masked(load(zs, i, left, like), load(masks, i, left, like))))
-        sums = like
-        for i in range(0, count, length(like)):
-            left = count - i
+            kept, each_weight = load(masks, i, left, like), load(weights, i, left, like)
+            y = label(unless_masked(load(ys, i, left, like), kept), each_weight, slack)
             z, _, positive, negative = example(
-                load(zs, i, left, like),
-                load(ys, i, left, like),
-                load(weights, i, left, like),
-                load(pos_weights, i, left, like),
-                load(masks, i, left, like),
-                smoothing,
-                slack,
+                load(zs, i, left, like), y, each_weight, load(pos_weights, i, left, like), kept, smoothing
             )
-            terms = z, load(odds, i, BLOCK, like), positive, negative
-            values = loss(*terms)
+            z, e, positive, negative = focused(z, load(odds, i, BLOCK, like), positive, negative, alpha, gamma)
+            values = (
+                hinge(z, positive, negative) if shares_log else chosen_loss(z, e, positive, negative, of_probability)
+            )
+            gradient = chosen_slope(z, e, positive, negative, gamma, of_probability)
             sums += values if left >= length(like) else first(values, left)
-            store(slopes, start + i, left, slope(*terms) * load(scales, i, left, like))
+            store(slopes, start + i, left, gradient * load(scales, i, left, like))
             store(losses, start + i, left, values)
-        result += total(sums)
+        result += total(sums + log_of_grown(product) if shares_log else sums)
     return result
+
+
+@Kernel
+def _elementwise(task: int, size: int, operands: Any) -> float:
+    return sum_losses(task * TASK, min((task + 1) * TASK, size), *operands)
 
 
 def elementwise(batch: Batch, scale: Tensor | float, losses: Tensor | None, slopes: Tensor | None) -> float:
     logits, size = batch.logits, batch.logits.numel()
     slack = target_slack(batch.target.dtype, logits.dtype)
     operands = walk(batch, scale, losses, slopes)
-    return _elementwise(-(-size // TASK), size, logits, *operands, batch.smoothing, slack, losses, slopes)
+    return _elementwise(-(-size // TASK), size, (logits, *operands, *batch.loss, slack, losses, slopes))
 
 
 def rescale(batch: Batch, scale: Tensor | float, upstream: Tensor, slopes: Tensor) -> None:
-    if upstream.dim() or upstream.item() != 1:
-        torch_ops.rescale(batch, scale, upstream, slopes, elementwise)
+    torch_ops.rescale(batch, scale, upstream, slopes, elementwise)
 
 
 def add_up(values: Tensor) -> float:

@@ -6,42 +6,28 @@ import torch
 from torch import Tensor
 
 from .jit.launch import Kernel
-from .jit.memory import REGISTER_BYTES, accumulate, advance, load, load_spread, register, scratch, store
-from .jit.simd import inline, length, repeat
+from .jit.memory import REGISTER_BYTES, advance, register
+from .jit.simd import length, repeat
+from .matmul import DEPTH, Matrix, add_strip
 from .matrices import describe, stored
 
 LONG_ROW = 16  # entries; with fewer, threads spend their time on each other's rows
-HEIGHT = REGISTER_BYTES // 8  # a tile of sums, two registers wide, takes half of the registers
-TILE_ITEMS = 256
-DEPTH = 128  # rows of A at a time, so that a strip of them stays in the nearest cache
-STRIP_ITEMS = DEPTH * 32
-
-
-@inline
-def _add_strip(A: Any, rows: int, n: int, left: int, out: Any) -> None:
-    like = repeat(register(A), 2)
-    tile, strip = scratch(A, TILE_ITEMS), scratch(A, STRIP_ITEMS)
-    for k in range(rows):
-        store(strip, k * length(like), TILE_ITEMS, load(A, k * n + left, n - left, like))
-    for top in range(0, min(left + length(like), n), HEIGHT):
-        sums = repeat(like, HEIGHT)
-        for k in range(rows):
-            across = repeat(load(strip, k * length(like), TILE_ITEMS, like), HEIGHT)
-            sums += load_spread(advance(A, k * n + top), n - top, like, HEIGHT) * across
-        store(tile, 0, TILE_ITEMS, sums)
-        for r in range(min(HEIGHT, n - top)):
-            accumulate(out, (top + r) * n + left, n - left, load(tile, r * length(like), TILE_ITEMS, like))
 
 
 @Kernel
 def _gram(task: int, tasks: int, A: Any, m: int, n: int, out: Any) -> float:
     """Strips of columns grow longer to the right, so they are dealt out to the tasks back and forth."""
-    width = 2 * length(register(A))
+    like = repeat(register(A), 2)
+    width = length(like)
     for start in range(0, m, DEPTH):
         for strip in range(-(-n // width)):
             turn = strip % (2 * tasks)
             if min(turn, 2 * tasks - 1 - turn) == task:
-                _add_strip(advance(A, start * n), min(DEPTH, m - start), n, strip * width, out)
+                rows, left = advance(A, start * n), strip * width
+                sums, height, depth = Matrix(advance(out, left), n, 1), min(left + width, n), min(DEPTH, m - start)
+                add_strip(
+                    Matrix(rows, 1, n), Matrix(advance(rows, left), n, 1), sums, sums, height, depth, n - left, like
+                )
     return 0.0
 
 

@@ -1,6 +1,7 @@
 """Passes over a matrix, a cache-sized block of rows at a time, so that it is read from memory once."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor
 
 from .. import torch_ops
-from ..contract import target_slack
-from .jit.launch import Kernel
+from ..contract import Labels, target_slack
+from .jit.launch import Kernel, add_tasks
 from .jit.memory import advance, load, register, scratch, store
 from .jit.simd import first, inline, length, repeat, total
 from .matrices import HEIGHT, MAX_BLOCK, Sweep, describe, times, times_transposed
-from .vector_formula import example, loss, slope
+from .vector_formula import example, label, loss, slope
 
 MAX_TASKS = 128
 TASK_ENTRIES = 2**16
@@ -37,8 +38,7 @@ def _linear(
     task: int,
     plan: Any,
     X: Any,
-    y: Any,
-    weight: Any,
+    labels: Any,
     slack: float,
     w: Any,
     b: float,
@@ -60,7 +60,9 @@ def _linear(
         for i in range(0, count, length(like)):
             row, left = start + i, count - i
             logits = load(block, i, MAX_BLOCK, like) + b
-            terms = example(logits, load(y, row, left, like), load(weight, row, left, like), None, None, None, slack)
+            weight = load(labels.weight, row, left, like)
+            y = label(load(labels.target, row, left, like), weight, slack)
+            terms = example(logits, y, weight, load(labels.pos_weight, row, left, like), weight, None)
             values = first(slope(*terms), left)
             loss_sums += first(loss(*terms), left)
             slope_sums += values
@@ -136,17 +138,12 @@ def _split(m: int, n: int, entries: int, block_rows: int) -> tuple[int, _Plan]:
     task_rows = -(-m // (1 << wanted.bit_length() - 1))
     block_rows = min(block_rows, -(-max(task_rows, 1) // 8) * 8)
     task_rows = max(1, -(-task_rows // block_rows)) * block_rows
-    return -(-m // task_rows), _Plan(m, task_rows, block_rows)
-
-
-def _flat(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.contiguous()
+    return max(1, -(-m // task_rows)), _Plan(m, task_rows, block_rows)
 
 
 def linear(
     X: Tensor,
-    y: Tensor,
-    weight: Tensor | None,
+    labels: Labels,
     w: Tensor,
     b: Tensor | float,
     shift: Tensor | None,
@@ -155,26 +152,31 @@ def linear(
 ) -> tuple[Tensor | float, Tensor | None]:
     described = describe(X)
     if described is None:
-        return torch_ops.linear(X, y, weight, w, b, shift, slopes, differentiate)
+        return torch_ops.linear(X, labels, w, b, shift, slopes, differentiate)
     matrix, entries, block_rows = described
     m, n = X.shape
     tasks, plan = _split(m, n, entries, block_rows)
     gradients = w.new_empty(tasks * (n + 1), dtype=torch.float64) if differentiate else None
-    slack = target_slack(y.dtype, w.dtype)
+    slack = target_slack(labels.target.dtype, w.dtype)
     result = _linear(
         tasks,
         plan,
         matrix,
-        _flat(y),
-        _flat(weight),
+        labels.map(Tensor.contiguous),
         slack,
-        _flat(w),
+        w.contiguous(),
         b.item() if isinstance(b, Tensor) else float(b),
         shift,
         slopes,
         gradients,
     )
-    return result, None if gradients is None else _add_tasks(gradients, tasks, n + 1)
+    if gradients is None:
+        return result, None
+    gradient = add_tasks(gradients, tasks)
+    # The kernel multiplies a row of weight 0 by 0, which does not remove a NaN.
+    if labels.weight is not None and math.isfinite(result) and np.isnan(gradient.numpy()).any():
+        return torch_ops.linear(X, labels, w, b, shift, slopes, differentiate)
+    return result, gradient
 
 
 def normal_product(
@@ -186,18 +188,8 @@ def normal_product(
     (matrix, entries, block_rows), (m, n) = described, X.shape
     tasks, plan = _split(m, n, entries, block_rows)
     out = w.new_empty(tasks * (n + 1))
-    _normal_product(tasks, plan, matrix, _flat(weight), _flat(w), b, shift, logits, out)
-    return _add_tasks(out, tasks, n + 1)
-
-
-def _add_tasks(partial: Tensor, tasks: int, size: int) -> Tensor:
-    """In NumPy, whose order of addition does not depend on the thread count."""
-    if tasks == 1:
-        return partial
-    if tasks == 2:  # long sums come in twos
-        return partial[:size].add_(partial[size:])
-    with np.errstate(all="ignore"):
-        return torch.from_numpy(partial.numpy().reshape(tasks, size).sum(0))
+    _normal_product(tasks, plan, matrix, weight.contiguous(), w.contiguous(), b, shift, logits, out)
+    return add_tasks(out, tasks)
 
 
 def product(X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, transposed: bool) -> Tensor:
@@ -210,4 +202,4 @@ def product(X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, tran
     (_column_products if transposed else _row_products)(
         tasks, plan, matrix, shift, int(squared), vector.contiguous(), out
     )
-    return _add_tasks(out, tasks, n) if transposed else out
+    return add_tasks(out, tasks) if transposed else out

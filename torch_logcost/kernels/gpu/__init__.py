@@ -5,7 +5,7 @@ import shutil
 
 import torch
 
-from ..torch_ops import add_gram, add_sparse_gram, add_up, normal_product, product, reads_as_is
+from ..torch_ops import add_gram, add_sparse_gram, add_up, few_labels, matmul, normal_product, product, reads_as_is
 from .elementwise import elementwise, rescale
 from .linear import linear
 
@@ -14,8 +14,10 @@ __all__ = [
     "add_sparse_gram",
     "add_up",
     "elementwise",
+    "few_labels",
     "is_usable",
     "linear",
+    "matmul",
     "normal_product",
     "product",
     "reads_as_is",

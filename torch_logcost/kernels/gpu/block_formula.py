@@ -31,8 +31,17 @@ def _low_bits_as_exponent(x: tl.tensor) -> tl.tensor:
     return bits.to(x.dtype, bitcast=True)
 
 
+@triton.jit
+def _exponent_bits(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float32:
+        bits = x.to(tl.int32, bitcast=True) >> 23
+    else:
+        bits = (x.to(tl.int64, bitcast=True) >> 52).to(tl.int32)
+    return bits.to(x.dtype)
+
+
 # Triton evaluates annotations, and takes only its own types there.
-_PRIMITIVES: dict[str, Any] = dict.fromkeys(["Any", "Tensor", "MaybeTensor", "MaybeFloat"], tl.tensor)
+_PRIMITIVES: dict[str, Any] = dict.fromkeys(["Any", "Tensor", "MaybeTensor", "MaybeFloat", "Number"], tl.tensor)
 _PRIMITIVES |= {"tl": tl, "where": _where, "divide": _divide}
 _single, _double = (
     rebind(
@@ -42,12 +51,14 @@ _single, _double = (
         variant=str(bits),
         unrolled=range if triton.knobs.runtime.interpret else tl.static_range,
         low_bits_as_exponent=_low_bits_as_exponent,
+        exponent_bits=_exponent_bits,
         **_PRIMITIVES,
         **elementary.constants(bits),
     )
     for bits in (32, 64)
 )
 _exp32, _exp64, _log1p32, _log1p64 = _single.exp, _double.exp, _single.log1p, _double.log1p
+_log32, _log64 = _single.log, _double.log
 
 
 @triton.jit
@@ -60,5 +71,13 @@ def _log1p(x: tl.tensor) -> tl.tensor:
     return _log1p32(x) if x.dtype == tl.float32 else _log1p64(x)
 
 
-_compiled = rebind(formula, triton.jit, tl.constexpr, exp=_exp, log1p=_log1p, **_PRIMITIVES)
-example, loss, slope = _compiled.example, _compiled.loss, _compiled.slope
+@triton.jit
+def _log(x: tl.tensor) -> tl.tensor:
+    return _log32(x) if x.dtype == tl.float32 else _log64(x)
+
+
+_compiled = rebind(formula, triton.jit, tl.constexpr, exp=_exp, log=_log, log1p=_log1p, **_PRIMITIVES)
+example, focused, label, loss, slope = (
+    getattr(_compiled, name) for name in ("example", "focused", "label", "loss", "slope")
+)
+chosen_loss, chosen_slope = _compiled.chosen_loss, _compiled.chosen_slope

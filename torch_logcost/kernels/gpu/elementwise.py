@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..contract import Batch, target_slack
 from ..layout import Strided, walk
-from .block_formula import example, loss, slope
+from .block_formula import chosen_loss, chosen_slope, example, focused, label
 from .launch import launch
 
 BLOCK = 2048
@@ -44,11 +44,16 @@ def _elementwise(
     factor: tl.tensor,
     scale: tl.float64,
     smoothing: tl.float64,
+    alpha: tl.float64,
+    gamma: tl.float64,
     skip_if_one: tl.tensor,
     losses: tl.tensor,
     slopes: tl.tensor,
     partial_sums: tl.tensor,
     SMOOTH: tl.constexpr,
+    BALANCE: tl.constexpr,
+    FOCUS: tl.constexpr,
+    OF_PROBABILITY: tl.constexpr,
     SLACK: tl.constexpr,
     SMALL: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -59,24 +64,28 @@ def _elementwise(
             return
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < size
+    weights = None if weight is None else _load(weight, weight_steps, index, inside, DTYPE, SMALL)
     z, odds, positive, negative = example(
         _load(logits, logit_steps, index, inside, DTYPE, SMALL),
-        _load(target, target_steps, index, inside, DTYPE, SMALL),
-        None if weight is None else _load(weight, weight_steps, index, inside, DTYPE, SMALL),
+        label(_load(target, target_steps, index, inside, DTYPE, SMALL), weights, SLACK),
+        weights,
         None if pos_weight is None else _load(pos_weight, pos_weight_steps, index, inside, DTYPE, SMALL),
         None if mask is None else _load(mask, mask_steps, index, inside, DTYPE, SMALL),
         tl.full((), smoothing, DTYPE) if SMOOTH else None,
-        SLACK,
+    )
+    power = tl.full((), gamma, DTYPE) if FOCUS else None
+    z, odds, positive, negative = focused(
+        z, odds, positive, negative, tl.full((), alpha, DTYPE) if BALANCE else None, power
     )
     if slopes is not None:
-        scaled = slope(z, odds, positive, negative) * tl.full((), scale, DTYPE)
+        scaled = chosen_slope(z, odds, positive, negative, power, OF_PROBABILITY) * tl.full((), scale, DTYPE)
         if factor is not None:
             scaled *= tl.load(factor).to(DTYPE)
         if factors is not None:
             scaled *= _load(factors, factor_steps, index, inside, DTYPE, SMALL)
         tl.store(slopes + index, scaled, mask=inside)
     if partial_sums is not None:
-        values = loss(z, odds, positive, negative)
+        values = chosen_loss(z, odds, positive, negative, OF_PROBABILITY)
         tl.store(partial_sums + tl.program_id(0), tl.sum(tl.where(inside, values, 0.0)))
         if losses is not None:
             tl.store(losses + index, values, mask=inside)
@@ -90,7 +99,7 @@ def _run(
     slopes: Tensor | None,
     partial_sums: Tensor | None,
 ) -> None:
-    logits = batch.logits
+    logits, loss = batch.logits, batch.loss
     operands: list[object] = []
     factor, factors = (None, 1.0) if isinstance(scale, float) else (None, scale) if scale.dim() else (scale, 1.0)  # type: ignore[union-attr]
     for operand in walk(batch, factors, losses, slopes):
@@ -104,12 +113,17 @@ def _run(
         *operands,
         factor,
         scale if isinstance(scale, float) else 1.0,
-        batch.smoothing or 0.0,
+        loss.smoothing or 0.0,
+        loss.alpha or 0.0,
+        loss.gamma or 0.0,
         skip_if_one,
         losses,
         slopes,
         partial_sums,
-        SMOOTH=batch.smoothing is not None,
+        SMOOTH=loss.smoothing is not None,
+        BALANCE=loss.alpha is not None,
+        FOCUS=loss.gamma is not None,
+        OF_PROBABILITY=loss.of_probability,
         SLACK=target_slack(batch.target.dtype, logits.dtype),
         SMALL=logits.numel() < 2**31 - BLOCK,
         BLOCK=BLOCK,

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import torch_ops
-from ..contract import target_slack
-from .block_formula import example, loss, slope
+from ..contract import Labels, target_slack
+from .block_formula import example, label, loss, slope
 from .launch import launch
 
 TILE_ENTRIES = 4096
@@ -24,6 +24,7 @@ def _linear(
     column_step: tl.tensor,
     y: tl.tensor,
     weight: tl.tensor,
+    pos_weight: tl.tensor,
     w: tl.tensor,
     b: tl.tensor,
     shift: tl.tensor,
@@ -49,18 +50,19 @@ def _linear(
     for tile in range(TILES):
         rows = (program * TILES + tile) * ROWS + tl.arange(0, ROWS)
         inside = rows < m
+        weights = None if weight is None else tl.load(weight + rows, mask=inside, other=0).to(DTYPE)
+        counts = inside if weights is None else weights != 0  # a row that does not count may hold anything
         places = X + rows[:, None] * row_step + columns[None, :] * column_step
-        x = tl.load(places, mask=inside[:, None] & in_width[None, :], other=0).to(DTYPE)
+        x = tl.load(places, mask=counts[:, None] & in_width[None, :], other=0).to(DTYPE)
         if shift is not None:
             x -= centre[None, :]
         z, odds, positive, negative = example(
             tl.sum(x * coefficients[None, :], 1) + bias,
-            tl.load(y + rows, mask=inside, other=0).to(DTYPE),
-            None if weight is None else tl.load(weight + rows, mask=inside, other=0).to(DTYPE),
+            label(tl.load(y + rows, mask=inside, other=0).to(DTYPE), weights, SLACK),
+            weights,
+            None if pos_weight is None else tl.load(pos_weight + rows, mask=inside, other=0).to(DTYPE),
+            weights,
             None,
-            None,
-            None,
-            SLACK,
         )
         loss_sums += tl.where(inside, loss(z, odds, positive, negative), 0.0)
         values = tl.where(inside, slope(z, odds, positive, negative), 0.0)
@@ -79,8 +81,7 @@ def _linear(
 
 def linear(
     X: Tensor,
-    y: Tensor,
-    weight: Tensor | None,
+    labels: Labels,
     w: Tensor,
     b: Tensor | float,
     shift: Tensor | None,
@@ -89,7 +90,7 @@ def linear(
 ) -> tuple[Tensor | float, Tensor | None]:
     m, n = X.shape
     if X.layout != torch.strided or not 0 < n <= MAX_COLUMNS:
-        return torch_ops.linear(X, y, weight, w, b, shift, slopes, differentiate)
+        return torch_ops.linear(X, labels, w, b, shift, slopes, differentiate)
     columns = triton.next_power_of_2(n)
     rows = min(512, max(1, TILE_ENTRIES // columns))
     tiles = next((count for count in (64, 8) if m >= count * rows * ENOUGH_PROGRAMS), 1 if rows >= 8 else 8)
@@ -103,15 +104,14 @@ def linear(
         m,
         n,
         *X.stride(),
-        y.contiguous(),
-        None if weight is None else weight.contiguous(),
+        *labels.map(Tensor.contiguous),
         w.contiguous(),
         b if isinstance(b, Tensor) else w.new_full((), b),
         shift,
         slopes,
         partial_sums,
         DIFFERENTIATE=differentiate,
-        SLACK=target_slack(y.dtype, w.dtype),
+        SLACK=target_slack(labels.target.dtype, w.dtype),
         ROWS=rows,
         COLUMNS=columns,
         TILES=tiles,

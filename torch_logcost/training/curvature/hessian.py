@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import row_range
+from ..._sparse import row_range
 from ..data.dataset import CHUNK_ENTRIES
 from .sample import LEAST_CHUNK_ROWS, Chunk, Sample
 

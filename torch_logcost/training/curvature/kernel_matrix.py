@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import as_tensor, to_scipy
+from ..._arrays import as_tensor
+from ..._sparse import to_scipy
 from ...kernels import backend_for
 from ..data.dataset import CHUNK_ENTRIES, Dataset
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import Matrix, as_array, as_csr, as_tensor, is_shareable, row_range, take_rows, without_repeats
+from ..._arrays import Matrix, as_array, as_tensor, is_shareable, readable, without_repeats
 from ..._checks import check_tensor
+from ..._sparse import as_csr, row_range, take_rows
 from ...kernels import backend_for
 
 VIEW_ROWS = 2**22
@@ -76,7 +77,7 @@ def _matrix(X: Matrix, device: torch.device) -> Tensor | np.ndarray:
         return given
     matrix = as_tensor("X", given, canonical=False).detach()
     check_tensor("X", matrix)
-    matrix = as_csr(matrix.resolve_neg())
+    matrix = as_csr(readable(matrix))
     if matrix.layout == torch.strided or (
         matrix.device.type == device.type and backend_for(matrix).reads_as_is(matrix)
     ):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import formula
-from ..._arrays import map_entries
+from ..._sparse import map_entries
 from ...kernels import backend_for
 from .blocks import SCRATCH_ROWS, RowBlocks
 from .collectives import Collectives

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import backend_for, torch_ops
+from ...kernels.contract import Labels
 from .blocks import RowBlocks
 from .layout import Layout, dot
 
@@ -59,7 +60,7 @@ class Design:
     ) -> tuple[float, np.ndarray]:
         """The weighted sum of the losses and its gradient, in one read. Fills `slopes` with weight · dL/dz."""
         w, c = self.on_device(self.layout.weights(theta)), float(self.layout.bias(theta))
-        total, gradient = backend_for(X).linear(X, y, weight, w, c, self._shift, slopes, True)
+        total, gradient = backend_for(X).linear(X, Labels(y, weight), w, c, self._shift, slopes, True)
         assert gradient is not None
         return float(total), gradient.cpu().numpy()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._arrays import Vector, as_tensor
+from ..._arrays import Vector, as_tensor, readable
 from ..._checks import check_tensor, refuse
 from ...kernels.contract import target_slack
 from .blocks import SCRATCH_ROWS, RowBlocks
@@ -118,5 +118,5 @@ def _vector(name: str, given: Vector, X: RowBlocks) -> Tensor:
         raise ValueError(f"{name} has shape {tuple(values.shape)}, but X has {X.rows} rows")
     if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch has few operations for these
         values = values.double()
-    values = values.to_dense().resolve_neg().reshape(X.rows)
+    values = readable(values).to_dense().reshape(X.rows)
     return values.to(X.device) if X.is_resident else values

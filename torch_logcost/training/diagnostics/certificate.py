@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import take_rows
+from ..._sparse import take_rows
 from ..curvature.conjugate_gradient import conjugate_gradient
 from ..curvature.factor import Factor
 from ..curvature.hessian import Hessian

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._arrays import map_entries, take_rows
+from ..._sparse import map_entries, take_rows
 from ...kernels import backend_for
 from ..data.dataset import Block, Dataset
 from .rank import CANCELS, null_projector, null_space, relative_moves, without_noise

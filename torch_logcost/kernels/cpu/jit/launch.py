@@ -11,10 +11,8 @@ import os
 import struct
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numba import types
@@ -23,6 +21,8 @@ from numba.extending import register_jitable
 
 from ...._forks import is_forked
 from ...._torch_internals import LIBRARY
+from ...contract import KernelError
+from .cache import cached_cfunc
 from .memory import pointer_type
 from .simd import primitive
 
@@ -30,11 +30,6 @@ _INT, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
 _parallel_for = ctypes.CDLL(LIBRARY).torch_parallel_for  # part of torch's stable C interface
 _parallel_for.argtypes = [_INT, _INT, _INT, _ADDRESS, ctypes.c_char_p]
 _Entry = ctypes.CFUNCTYPE(ctypes.c_double, _INT, _INT, ctypes.c_char_p)
-
-# numba's disk cache watches one file only; this digest makes it notice the helpers and the formula.
-_PACKAGE = Path(__file__).parents[3]
-_SOURCES = [_PACKAGE / "formula.py", *sorted((_PACKAGE / "kernels").rglob("*.py"))]
-_SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 
 _variants: dict[str, tuple[Any, list[Any]]] = {}
 _compiling = threading.Lock()
@@ -52,18 +47,17 @@ if hasattr(os, "register_at_fork"):
 
 def _flatten(arguments: tuple[Any, ...], kinds: list[Any], words: list[Any]) -> None:
     for argument in arguments:
-        kind = type(argument)
         if argument is None:
             kinds.append(None)
-        elif kind is int or kind is float:
+        elif (kind := type(argument)) is int or kind is float:
             kinds.append(kind)
             words.append(argument)
-        elif issubclass(kind, tuple):
-            kinds.append(kind)
-            _flatten(argument, kinds, words)
-        else:
+        elif kind is torch.Tensor or not issubclass(kind, tuple):
             kinds.append(argument.dtype)
             words.append(argument.data_ptr())
+        else:
+            kinds.append(kind)
+            _flatten(argument, kinds, words)
 
 
 def _numba_type(argument: Any) -> Any:
@@ -98,10 +92,7 @@ def _run_task(variant: Any, task: Any, packed: Any) -> Any:
 
 
 def _compile(variant: str) -> Any:
-    digest = _SOURCE_DIGEST
-
     def entry(begin: int, end: int, packed: Any) -> float:
-        digest  # noqa: B018  (numba's cache key covers the closure)
         results, result = packed[0], 0.0
         for task in range(begin, end):
             result = _run_task(variant, task, packed)
@@ -109,13 +100,8 @@ def _compile(variant: str) -> Any:
                 results[task] = result
         return result
 
-    # A cache file for each variant: processes that share one index can mix up its entries.
     entry.__qualname__ = variant
-    signature = types.float64(types.int64, types.int64, types.CPointer(types.CPointer(types.float64)))
-    try:
-        return numba.cfunc(signature, cache=True)(entry)
-    except (RuntimeError, OSError):  # no folder to cache in
-        return numba.cfunc(signature)(entry)
+    return cached_cfunc(entry, types.float64(types.int64, types.int64, types.CPointer(types.CPointer(types.float64))))
 
 
 @primitive
@@ -156,6 +142,18 @@ class Kernel:
         with _compiling:
             if key not in self._compiled:
                 _variants[variant] = self._body, [_numba_type(argument) for argument in arguments]
-                compiled = _compile(variant)
+                try:
+                    compiled = _compile(variant)
+                except Exception as error:
+                    raise KernelError from error
                 self._compiled[key] = _Entry(compiled.address), layout.pack, compiled
         return self._compiled[key]
+
+
+def add_tasks(partial: torch.Tensor, tasks: int) -> torch.Tensor:
+    """The sum of the tasks' vectors, which lie end to end. NumPy's order of addition ignores the thread count."""
+    if tasks == 1:
+        return partial
+    rows = partial.numpy().reshape(tasks, len(partial) // tasks)
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(rows[0] + rows[1] if tasks == 2 else rows.sum(0))

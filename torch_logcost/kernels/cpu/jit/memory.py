@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-from .simd import INDEX, Vector, lanes_below, pick, primitive, splat
+from .simd import INDEX, Vector, inline, lanes_below, pick, primitive, splat
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32
@@ -161,6 +161,21 @@ def load_spread(pointer: Any, rows: Any, like: Any, height: Any) -> Any:
     return Vector(like.dtype, like.lanes * count), emit
 
 
+@primitive
+def load_column(pointer: Any, step: Any, rows: Any, like: Any, height: Any) -> Any:
+    """A tile whose row r is pointer[r · step] throughout. From row `rows` on, it repeats the last."""
+    count = height.literal_value
+
+    def emit(builder: Any, base: Any, stride: Any, rows_left: Any, *_: Any) -> Any:
+        def spread(r: Any) -> Any:
+            row = builder.select(builder.icmp_signed("<", r, rows_left), r, builder.sub(rows_left, r.type(1)))
+            return splat(builder, builder.load(builder.gep(base, [builder.mul(row, stride)])), like.lanes)
+
+        return _join(builder, [spread(stride.type(r)) for r in range(count)])
+
+    return Vector(like.dtype, like.lanes * count), emit
+
+
 def _store(builder: Any, value: Any, address: Any, count: Any) -> None:
     kind = value.type
     address = builder.bitcast(address, kind.as_pointer())
@@ -184,15 +199,19 @@ def store(pointer: Any, index: Any, count: Any, vector: Any) -> Any:
 
 
 @primitive
-def accumulate(pointer: Any, index: Any, count: Any, vector: Any) -> Any:
-    """pointer[index : index + count] += vector, in the pointer's precision."""
+def store_sum(pointer: Any, addend: Any, count: Any, vector: Any) -> Any:
+    """pointer[:count] = addend[:count] + vector, in the precision of the two pointers."""
 
-    def emit(builder: Any, base: Any, start: Any, n: Any, value: Any) -> None:
-        address = builder.gep(base, [start])
-        before = _load_rows(builder, [address], n, vector.lanes, pointer.dtype)
+    def emit(builder: Any, address: Any, source: Any, n: Any, value: Any) -> None:
+        before = _load_rows(builder, [source], n, vector.lanes, pointer.dtype)
         _store(builder, builder.fadd(before, _convert(builder, value, vector.dtype, pointer.dtype)), address, n)
 
     return types.none, emit
+
+
+@inline
+def accumulate(pointer: Any, index: int, count: int, vector: Any) -> None:
+    store_sum(advance(pointer, index), advance(pointer, index), count, vector)
 
 
 @primitive

@@ -94,7 +94,7 @@ _define_operator(operator.truediv, lambda builder, a, b: builder.fdiv(a, b))
 _define_operator(operator.neg, lambda builder, a: builder.fneg(a))
 _define_operator(operator.and_, lambda builder, a, b: builder.and_(a, b))
 _define_operator(operator.or_, lambda builder, a, b: builder.or_(a, b))
-for _sign, _name in {"<": "lt", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}.items():
+for _sign, _name in {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}.items():
     _define_operator(getattr(operator, _name), lambda builder, a, b, sign=_sign: builder.fcmp_ordered(sign, a, b), True)
 
 
@@ -109,12 +109,34 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return vector, emit
 
 
+def _as_bits(vector: Vector) -> tuple[Any, Any]:
+    """The integer type of the same size, and the mantissa's length in each lane."""
+    integers = ir.VectorType(ir.IntType(vector.dtype.bitwidth), vector.lanes)
+    return integers, ir.Constant(integers, [23 if vector.dtype.bitwidth == 32 else 52] * vector.lanes)
+
+
 @primitive
 def low_bits_as_exponent(vector: Any) -> Any:
-    bits = vector.dtype.bitwidth
-    integers = ir.VectorType(ir.IntType(bits), vector.lanes)
-    mantissa = ir.Constant(integers, [23 if bits == 32 else 52] * vector.lanes)
+    integers, mantissa = _as_bits(vector)
     return vector, lambda builder, x: builder.bitcast(builder.shl(builder.bitcast(x, integers), mantissa), x.type)
+
+
+@primitive
+def exponent_bits(vector: Any) -> Any:
+    """The biased exponent of a positive number."""
+    integers, mantissa = _as_bits(vector)
+
+    def emit(builder: Any, x: Any) -> Any:
+        field = builder.lshr(builder.bitcast(x, integers), mantissa)
+        return builder.sitofp(builder.trunc(field, ir.VectorType(INDEX, vector.lanes)), x.type)
+
+    return vector, emit
+
+
+@primitive
+def every(condition: Any) -> Any:
+    word = ir.IntType(condition.lanes)
+    return types.boolean, lambda builder, x: builder.icmp_unsigned("==", builder.bitcast(x, word), word(-1))
 
 
 def lanes_below(builder: Any, count: Any, lanes: int) -> Any:
