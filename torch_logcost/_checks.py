@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .kernels.contract import Batch, Loss, target_slack, working_dtype
 
-NUMBER: Any = (float, int, Real)  # the abstract class is slow to test, so it comes last
+NUMBER: Any = (float, int, np.bool_, Real)  # the abstract class is slow to test, so it comes last
 REDUCTIONS = ("mean", "sum", "none")
 
 
@@ -87,6 +87,8 @@ def checked_mask(mask: Any, shape: tuple[int, ...], device: torch.device) -> Ten
 
 
 def _as_scalar(number: Any, like: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # only as a factor may it change without a new compilation
+        return like.new_ones((), dtype=working_dtype(like.dtype)) * number
     return like.new_full((), number, dtype=working_dtype(like.dtype))
 
 

@@ -98,11 +98,19 @@ def map_entries(matrix: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     return csr(matrix.crow_indices(), matrix.col_indices(), change(matrix.values()), matrix.shape)
 
 
-def without_junk(matrix: Tensor, ignored: Tensor) -> Tensor:
-    """With 0 for each NaN and infinity in the rows that `ignored` marks, which a weight of 0 would not remove."""
+def without_junk(matrix: Tensor, ignored: Tensor, keeps_finite: bool = False) -> Tensor:
+    """With 0 in the rows that `ignored` marks: a weight of 0 would not remove their NaN, or their overflow."""
     is_dense = matrix.layout == torch.strided
     marks = ignored[:, None] if is_dense else ignored.repeat_interleave(matrix.crow_indices().diff().long())
-    return map_entries(matrix, lambda values: torch.where(marks, values.nan_to_num(0, 0, 0), values))
+    return map_entries(
+        matrix, lambda values: values.masked_fill(marks & ~values.isfinite() if keeps_finite else marks, 0)
+    )
+
+
+def sparse_times(matrix: Tensor, dense: Tensor) -> Tensor:
+    """In their own dtype: torch has few sparse products in autocast's."""
+    with torch.autocast(matrix.device.type, enabled=False):
+        return torch.sparse.mm(matrix, dense)
 
 
 @contextlib.contextmanager

@@ -116,3 +116,10 @@ def test_every_way_to_differentiate(gamma):
 def test_errors_name_what_was_passed(changes, words):
     with pytest.raises(ValueError, match=words):
         focal_loss(**{"input": torch.zeros(2), "target": torch.zeros(2)} | changes)
+
+
+@pytest.mark.parametrize("gamma", [0.5, 2, 20])
+def test_the_second_derivative_on_easy_examples(gamma):
+    z = torch.tensor([-80.0, -60, -30, -6, 1])
+    found = torch.autograd.functional.hessian(lambda z: focal_loss(z, 0, gamma=gamma).sum(), z)
+    assert_near(found, func.hessian(lambda z: textbook(z, torch.zeros(5), gamma=gamma).sum())(z.double()), 1e-5)

@@ -206,3 +206,15 @@ def test_a_head_exports_with_any_batch_size(strict, leading):
     program = torch.export.export(unit, example, dynamic_shapes=(rows, rows), strict=strict)
     X, y = torch.randn(900, *leading, 4), torch.rand(900, *leading, 300)
     assert_near(program.module()(X, y), torch_logistic(X, y, unit.weight, unit.bias))
+
+
+def test_the_jit_tracer_takes_a_mean():
+    z, y = torch.randn(5, 3), torch.rand(5, 3)
+    assert_near(torch.jit.trace(BCECostLoss(), (z[:2], y[:2]))(z, y), torch_cost(z, y))
+
+
+def test_a_changing_number_compiles_no_more_than_twice():
+    torch.compiler.reset()
+    compiled, z = torch.compile(bce_cost, fullgraph=True, backend="aot_eager"), torch.randn(9)
+    for step in range(2, 14):
+        assert_near(compiled(z, 1 / step, pos_weight=step / 3), bce_cost(z, 1 / step, pos_weight=step / 3))

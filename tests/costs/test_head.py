@@ -104,7 +104,7 @@ def test_errors_name_what_was_passed(changes, error, words):
 
 @pytest.mark.parametrize("labels", [(), (3,), (19,)])
 @pytest.mark.parametrize("by", ["sample_weight", "mask"])
-@pytest.mark.parametrize("junk", [math.nan, math.inf])
+@pytest.mark.parametrize("junk", [math.nan, 1e308])
 def test_a_row_that_does_not_count_may_hold_anything(device, labels, by, junk, route):
     X, y, w, b = problem(device, 12, 4, *labels)
     kept = torch.arange(12, device=device) % 3 > 0
@@ -117,8 +117,26 @@ def test_a_row_that_does_not_count_may_hold_anything(device, labels, by, junk, r
     wanted = torch.autograd.grad(expected, [X, w, b])
     for ours, theirs in zip(torch.autograd.grad(cost, [dirty, w, b]), wanted, strict=True):
         assert_near(ours, theirs)
-    sparse = logistic_cost(dirty.detach().to_sparse_csr(), y, w, b, **options)
-    assert_near(torch.autograd.grad(sparse, w)[0], wanted[1])
+    for sparse in (dirty.detach().to_sparse_csr(), dirty.to_sparse_coo()):
+        assert_near(torch.autograd.grad(logistic_cost(sparse, y, w, b, **options), w)[0], wanted[1])
+    if labels:
+        ids = torch.where(kept, 1, -100)
+        assert logistic_cost(dirty, LabelIds(ids), w, b, **options).isfinite()
+
+
+@pytest.mark.parametrize("labels", [(), (3,)])
+def test_sparse_features_under_autocast(labels, route):
+    X, y, w, b = problem("cpu", 10, 4, *labels, dtype=torch.float32)
+    with torch.autocast("cpu"):
+        cost = logistic_cost(X.detach().to_sparse_csr(), y, w, b)
+    assert_near(torch.autograd.grad(cost, w)[0], torch.autograd.grad(whole(X, y, w, b), w)[0])
+
+
+def test_a_small_head_in_float16_keeps_small_gradients():
+    X, w, b = torch.ones(100, 2), torch.zeros(500, 2), torch.full((500,), -10.0, requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        cost = logistic_cost(X, torch.zeros(100, 500), w, b)
+    assert_near(torch.autograd.grad(cost, b)[0], torch.sigmoid(b) / 500, 1e-3)
 
 
 def test_one_output_takes_the_kernel_for_one_label(monkeypatch):

@@ -149,8 +149,8 @@ _record = direct_apply(_FusedCost)
 
 
 def _explain_nan(head: Head) -> None:
-    if head.y.layout != torch.strided:
-        explain_nan(head.y.values(), head.w.dtype)
-    else:
-        weight = head.sample_weight
-        explain_nan(head.y, head.w.dtype, head.mask, weight if weight is None or head.w.dim() == 1 else weight[:, None])
+    y, weight = head.y, head.sample_weight
+    if y.layout != torch.strided and not ((y.values() < 0) | (y.values() > 1)).any():
+        return  # it is not made dense for nothing
+    weight = weight if weight is None or head.w.dim() == 1 else weight[:, None]
+    explain_nan(head.dense_targets(), head.w.dtype, head.mask, weight)

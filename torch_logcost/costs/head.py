@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._sparse import as_csr, without_junk
+from .._sparse import as_csr, sparse_times, without_junk
 from ..kernels.contract import Batch
 from .bce import batch_cost
 
@@ -47,7 +47,10 @@ class Head(NamedTuple):
             found.append(("sample_weight", self.sample_weight, self.sample_weight < 0, "not be negative"))
         if self.has_ids:
             rule = f"lie in [0, {self.labels}), or be −1 for padding"
-            found.append(("ids", self.y, (self.y < -1) | (self.y >= self.labels), rule))
+            is_bad = (self.y < -1) | (self.y >= self.labels)
+            for counted in (self.sample_weight, None if self.mask is None else self.mask.any(1)):
+                is_bad = is_bad if counted is None else is_bad & (counted[:, None] != 0)
+            found.append(("ids", self.y, is_bad, rule))
         return found
 
     def nan_if_faulty(self, value: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ def linear_logits(X: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
         dtype = torch.promote_types(X.dtype, w.dtype)
         X, w, b = X.to(dtype), w.to(dtype), None if b is None else b.to(dtype)
     if X.layout != torch.strided:
-        logits = torch.sparse.mm(X, w.t()) if w.dim() == 2 else torch.sparse.mm(X, w[:, None])[:, 0]
+        logits = sparse_times(X, w.t()) if w.dim() == 2 else sparse_times(X, w[:, None])[:, 0]
     elif w.dim() == 2:
         return torch.nn.functional.linear(X, w, b)
     else:
@@ -79,8 +82,8 @@ def composed_cost(head: Head) -> Tensor:
     if weights is None:
         batch = Batch(linear_logits(X, w, b), head.dense_targets(), None, pos_weight)
         return head.nan_if_faulty(batch_cost(batch, "mean" if is_mean else "sum"))
-    if X.layout == torch.strided or not X.requires_grad:
-        X = without_junk(as_csr(X), weights == 0)
+    # The gradient in a weight of 0 is its row's loss.
+    X = without_junk(as_csr(X), weights == 0, keeps_finite=weight is not None and weight.requires_grad)
     if weight is not None and w.dim() == 2:
         weight = weight[:, None]
     total = batch_cost(Batch(linear_logits(X, w, b), head.dense_targets(), weight, pos_weight, mask), "sum")

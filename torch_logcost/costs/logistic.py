@@ -12,7 +12,7 @@ from ..kernels import is_traced
 from ..kernels.contract import working_dtype
 from .compiled import WORTH_A_CALL, may_call_operator
 from .compiled_head import operator_cost
-from .fused import fused_cost
+from .fused import fused_cost, product_dtype
 from .head import Head, composed_cost
 from .label_ids import LabelIds
 
@@ -52,12 +52,12 @@ def logistic_cost(
     X, w, b, y, sample_weight, pos_weight, mask, _, _ = head
     tensors = X, w, b, y, sample_weight, pos_weight, mask
     if is_traced(*tensors):
-        is_fused = may_call_operator(*tensors) and _can_fuse(head) and _size(head) >= WORTH_A_CALL
+        is_fused = may_call_operator(*tensors) and _can_fuse(head) and not _is_small(head, WORTH_A_CALL)
         return operator_cost(head) if is_fused else composed_cost(head)
     for fault in head.faults() if X.is_cpu else ():
         refuse(*fault)
-    is_small = head.labels > 1 and _size(head) <= SMALL_HEAD and X.dtype == w.dtype and sample_weight is mask is None
-    if is_small or not _can_fuse(head):
+    is_plain = head.labels > 1 and X.dtype == w.dtype and sample_weight is mask is None
+    if (is_plain and _is_small(head, SMALL_HEAD)) or not _can_fuse(head):
         return composed_cost(head)
     if not X.layout is y.layout is torch.strided:
         head = head._replace(X=as_csr(X), y=as_csr(y) if head.labels > 1 else y.to_dense())
@@ -70,8 +70,10 @@ def _can_fuse(head: Head) -> bool:
     return not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in others))
 
 
-def _size(head: Head) -> int:
-    return head.X.shape[0] * (head.X.shape[1] + head.labels)
+def _is_small(head: Head, entries: int) -> bool:
+    """Never in float16, whose range only the tiles make up for."""
+    rows, columns = head.X.shape
+    return rows * (columns + head.labels) <= entries and product_dtype(head) is not torch.float16
 
 
 def check_features(X: Tensor, w: Tensor) -> None:

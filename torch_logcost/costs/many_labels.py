@@ -151,6 +151,6 @@ def _target_tiles(head: Head, rows: slice, width: int) -> Callable[[int, int], T
         entries = slice(None) if edges is None else slice(edges[left // width], edges[left // width + 1])
         places = columns[entries] - left
         filled.append(torch.where((places >= 0) & (places < count), entry_rows[entries] * count + places, -1))
-        return blank.index_put_((filled[0],), values[entries])[: Y.shape[0] * count].view(-1, count)
+        return blank.index_put_((filled[0],), values[entries], not head.has_ids)[: Y.shape[0] * count].view(-1, count)
 
     return tile

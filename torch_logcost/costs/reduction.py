@@ -22,11 +22,16 @@ def plain_cost(batch: Batch, reduction: str) -> Tensor:
 def plain_count(batch: Batch) -> Tensor | int:
     """What a mean divides by."""
     if batch.mask is None:
-        return torch.sym_max(batch.logits.numel(), 1)
+        count = batch.logits.numel()  # a tensor under the JIT tracer
+        return count + (count == 0) if isinstance(count, Tensor) else torch.sym_max(count, 1)
     return batch.mask.expand(batch.logits.shape).sum().clamp(min=1)
 
 
 def plain_slopes(batch: Batch) -> Tensor:
+    if batch.loss.gamma is not None and torch.is_grad_enabled():
+        # The focal slope divides by masses that may have underflowed, where its own derivative is 0 / 0.
+        logits = batch.logits.view_as(batch.logits)
+        return torch.autograd.grad(plain_cost(batch._replace(logits=logits), "sum"), logits, create_graph=True)[0]
     return formula.chosen_slope(*torch_ops.terms(batch), batch.loss.gamma, batch.loss.of_probability)
 
 

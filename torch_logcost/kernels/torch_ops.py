@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import formula
-from .._sparse import to_scipy, without_junk
+from .._sparse import sparse_times, to_scipy, without_junk
 from .contract import Batch, Labels, target_slack, working_dtype
 
 CHUNK_ENTRIES = 2**19
@@ -138,7 +138,7 @@ def normal_product(
 def matmul(left: Tensor, right: Tensor, out: Tensor, start: Tensor | None) -> None:
     """Autocast leaves a product with `out` alone."""
     if right.layout != torch.strided:
-        product = (right.t() @ left.t()).t()
+        product = sparse_times(right.t(), left.t()).t()
     elif left.dtype == out.dtype:
         torch.mm(left, right, out=out) if start is None else torch.addmm(start, left, right, out=out)
         return
