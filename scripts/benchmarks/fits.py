@@ -129,11 +129,11 @@ def dense(device: torch.device) -> None:
     """`fit`"""
     header(*COLUMNS, "Extra memory / X")
     for m, n, raw in (
-        (4000, 15, False),
-        (10**6, 30, False),
+        (2000, 15, False),
+        (700_000, 33, False),
         (300_000, 60, True),
-        (100_000, 200, False),
-        (50_000, 700, False),
+        (120_000, 200, False),
+        (40_000, 640, False),
     ):
         X, y = correlated(m, n, raw)
         fit(X, y)

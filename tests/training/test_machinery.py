@@ -29,7 +29,10 @@ class Counting:
 
     def __getattr__(self, name):
         def counted(X, *rest):
-            if "gram" in name:
+            if name == "gram":
+                X = list(X)
+                self.gram_reads += sum(len(rows) for rows, _ in X) / max(self.shape)
+            elif "gram" in name:
                 self.gram_reads += X.shape[0] / max(self.shape)
             elif X.shape[1] == self.shape[1]:
                 self.reads += X.shape[0] / self.shape[0]

@@ -1,6 +1,6 @@
 """What a back end provides, and the values that pass through it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -121,8 +121,11 @@ class Backend(Protocol):
     def reads_as_is(self, X: Tensor) -> bool:
         """True only if no row of this CSR matrix holds a column twice, and the columns' order will do."""
 
-    def add_gram(self, A: Tensor, out: Tensor) -> None:
-        """Adds AᵀA to the upper triangle of `out`, and anything to the rest."""
+    def gram(self, chunks: Iterable[tuple[Tensor, Tensor]], shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        """Σ Aᵀ·diag(weight)·A over pairs of a dense X and its weights, for A = (X − shift, 1)·diag(scale).
+
+        All but X are float64, and A is rounded to `dtype`. Only the upper triangle is right.
+        """
 
     def add_sparse_gram(
         self, X: Tensor, shift: Tensor | None, weight: Tensor, scale: Tensor, places: Tensor, out: Tensor

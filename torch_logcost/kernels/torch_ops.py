@@ -1,6 +1,6 @@
 """The back end in plain torch ops: any device, and differentiable by torch itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Any
 
@@ -155,8 +155,13 @@ def reads_as_is(X: Tensor) -> bool:
     return False
 
 
-def add_gram(A: Tensor, out: Tensor) -> None:
-    out.addmm_(A.T, A)
+def gram(chunks: Iterable[tuple[Tensor, Tensor]], shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    out = scale.new_zeros((len(scale), len(scale)), dtype=dtype)
+    for X, weight in chunks:
+        for rows, chunk in _chunks(X, shift, torch.float64):
+            A = torch.nn.functional.pad(chunk, (0, 1), value=1).mul_(scale).mul_(weight[rows, None].sqrt()).to(dtype)
+            out.addmm_(A.T, A)
+    return out
 
 
 def add_sparse_gram(

@@ -4,18 +4,18 @@ from numba import config
 
 from .elementwise import add_up, elementwise, rescale
 from .few_labels import few_labels
-from .gram import add_gram, add_sparse_gram
+from .gram import add_sparse_gram, gram
 from .jit.memory import HAS_FLOAT16
 from .linear import linear, normal_product, product
 from .matmul import matmul
 from .sparse_checks import reads_as_is
 
 __all__ = [
-    "add_gram",
     "add_sparse_gram",
     "add_up",
     "elementwise",
     "few_labels",
+    "gram",
     "is_usable",
     "linear",
     "matmul",

@@ -12,7 +12,7 @@ from .. import torch_ops
 from ..contract import Batch, target_slack
 from ..layout import walk
 from .jit.launch import Kernel
-from .jit.memory import advance, load, load_spread, register, scratch, store
+from .jit.memory import advance, load, load_column, register, scratch, store
 from .jit.simd import first, inline, length, repeat, total
 from .vector_formula import (
     chosen_loss,
@@ -48,7 +48,7 @@ def _gather(operand: Any, start: int, count: int, like: Any, stage: Any) -> Any:
                 store(stage, done + i, BLOCK, load(source, i, run - i, like))
         else:
             for i in range(0, run, 1 if operand.step else length(like)):
-                store(stage, done + i, BLOCK, load_spread(advance(source, i * operand.step), 1, like, 1))
+                store(stage, done + i, BLOCK, load_column(advance(source, i * operand.step), 0, 1, like, 1))
         done, position, middle = done + run, 0, middle + 1
         if middle == operand.middle:
             middle, outer = 0, outer + 1

@@ -10,14 +10,18 @@ from torch import Tensor
 
 from .. import torch_ops
 from ..contract import Labels, target_slack
+from .jit.cache import Choice
 from .jit.launch import Kernel, add_tasks
-from .jit.memory import advance, load, register, scratch, store
+from .jit.memory import WHOLE, advance, load, register, scratch, store
 from .jit.simd import first, inline, length, repeat, total
-from .matrices import HEIGHT, MAX_BLOCK, Sweep, describe, times, times_transposed
-from .vector_formula import example, label, loss, slope
+from .matrices import MAX_BLOCK, Sweep, describe, times, times_transposed
+from .vector_formula import example, grow, hinge, label, log_of_grown, loss, slope
 
 MAX_TASKS = 128
-TASK_ENTRIES = 2**16
+TASK_ENTRIES = 2**16  # about 5 µs of work, which a launch on two threads just repays
+SHARED_LOG_STEPS = 32
+# X beyond the first is timed for the prefetch hint, up to the second. Anything smaller might lie in a cache.
+LEAST_TIMED_BYTES, MOST_TIMED_BYTES = 2**26, 2**28
 
 
 @inline
@@ -50,29 +54,38 @@ def _linear(
     block = scratch(w, MAX_BLOCK)
     gradient = advance(gradients, task * (X.columns + 1))
     _clear(gradient, X.columns + 1)
-    result = 0.0
+    has_unit_mass = labels.weight is None and labels.pos_weight is None
+    result, loss_sums, product, steps = 0.0, like, like, 0
     for start in _rows_of(task, plan):
         count = min(plan.block_rows, plan.rows - start)
         for i in range(0, count, length(like)):
-            store(block, i, MAX_BLOCK, like)
-        times(X, start, count, shift, Sweep(False, 0, HEIGHT // 2), w, block)
-        loss_sums, slope_sums = like, like
+            store(block, i, WHOLE, like + b)
+        times(X, start, count, shift, Sweep(False, True, False, plan.to_l1), w, block)
+        slope_sums = like
         for i in range(0, count, length(like)):
             row, left = start + i, count - i
-            logits = load(block, i, MAX_BLOCK, like) + b
             weight = load(labels.weight, row, left, like)
             y = label(load(labels.target, row, left, like), weight, slack)
-            terms = example(logits, y, weight, load(labels.pos_weight, row, left, like), weight, None)
-            values = first(slope(*terms), left)
-            loss_sums += first(loss(*terms), left)
+            pos_weight = load(labels.pos_weight, row, left, like)
+            z, odds, positive, negative = example(load(block, i, WHOLE, like), y, weight, pos_weight, weight, None)
+            if has_unit_mass:
+                loss_sums, product = (
+                    loss_sums + first(hinge(z, positive, negative), left),
+                    grow(product, first(odds, left)),
+                )
+            else:
+                loss_sums += first(loss(z, odds, positive, negative), left)
+            values = first(slope(z, odds, positive, negative), left)
             slope_sums += values
-            store(block, i, MAX_BLOCK, values)
+            store(block, i, WHOLE, values)
             store(slopes, row, left, values)
-        result += total(loss_sums)
+            steps += 1
+            if steps == SHARED_LOG_STEPS:
+                result, loss_sums, product, steps = result + total(loss_sums + log_of_grown(product)), like, like, 0
         if gradients is not None:
-            times_transposed(X, start, count, shift, Sweep(False, HEIGHT // 2, HEIGHT), block, gradient)
+            times_transposed(X, start, count, shift, Sweep(False, False, True, plan.to_l1), block, gradient)
             gradient[X.columns] += total(slope_sums)
-    return result
+    return result + total(loss_sums + log_of_grown(product))
 
 
 @Kernel
@@ -86,7 +99,7 @@ def _normal_product(
         count = min(plan.block_rows, plan.rows - start)
         for i in range(0, count, length(like)):
             store(block, i, MAX_BLOCK, like + b)
-        times(X, start, count, shift, Sweep(False, 0, HEIGHT // 2), w, block)
+        times(X, start, count, shift, Sweep(False, True, False, plan.to_l1), w, block)
         bias_sums = like
         for i in range(0, count, length(like)):
             values = load(block, i, count - i, like)
@@ -94,7 +107,7 @@ def _normal_product(
             values = values * load(weight, start + i, count - i, like)
             bias_sums += values
             store(block, i, MAX_BLOCK, values)
-        times_transposed(X, start, count, shift, Sweep(False, HEIGHT // 2, HEIGHT), block, sums)
+        times_transposed(X, start, count, shift, Sweep(False, False, True, plan.to_l1), block, sums)
         sums[X.columns] += total(bias_sums)
     return 0.0
 
@@ -107,7 +120,7 @@ def _row_products(task: int, plan: Any, X: Any, shift: Any, squared: int, vector
             start,
             min(plan.block_rows, plan.rows - start),
             shift,
-            Sweep(squared == 1, 0, HEIGHT),
+            Sweep(squared == 1, True, True, plan.to_l1),
             vector,
             advance(out, start),
         )
@@ -120,7 +133,9 @@ def _column_products(task: int, plan: Any, X: Any, shift: Any, squared: int, vec
     _clear(sums, X.columns)
     for start in _rows_of(task, plan):
         count = min(plan.block_rows, plan.rows - start)
-        times_transposed(X, start, count, shift, Sweep(squared == 1, 0, HEIGHT), advance(vector, start), sums)
+        times_transposed(
+            X, start, count, shift, Sweep(squared == 1, True, True, plan.to_l1), advance(vector, start), sums
+        )
     return 0.0
 
 
@@ -128,17 +143,36 @@ class _Plan(NamedTuple):
     rows: int
     task_rows: int
     block_rows: int
+    to_l1: int
 
 
 @functools.lru_cache(64)
-def _split(m: int, n: int, entries: int, block_rows: int) -> tuple[int, _Plan]:
+def _split(m: int, n: int, entries: int, block_rows: int, to_l1: bool) -> tuple[int, _Plan]:
     """Tasks in a power of two, which threads share evenly. Each has a gradient of its own to outweigh."""
     work = entries + 16 * m
     wanted = max(1, min(MAX_TASKS, work // max(TASK_ENTRIES, 48 * n)), min(2, work // max(TASK_ENTRIES, n)))
     task_rows = -(-m // (1 << wanted.bit_length() - 1))
     block_rows = min(block_rows, -(-max(task_rows, 1) // 8) * 8)
     task_rows = max(1, -(-task_rows // block_rows)) * block_rows
-    return max(1, -(-m // task_rows)), _Plan(m, task_rows, block_rows)
+    return max(1, -(-m // task_rows)), _Plan(m, task_rows, block_rows, int(to_l1))
+
+
+_hint = Choice("prefetch to L1")
+
+
+def _prefetches_to_l1(X: Tensor) -> bool:
+    """L2 is half again as fast on Zen 4, and L1 up to a fifth faster on Zen 5, so the first large X decides."""
+    if _hint.value is None and X.layout is torch.strided and X.nbytes >= LEAST_TIMED_BYTES:
+        part = X[: max(1, len(X) * MOST_TIMED_BYTES // X.nbytes)]
+        (matrix, entries, block_rows), (m, n) = describe(part), part.shape  # type: ignore[misc]
+        zeros = X.new_zeros(max(m, n), dtype=torch.float64)
+
+        def run(to_l1: bool) -> None:
+            tasks, plan = _split(m, n, entries, block_rows, to_l1)
+            _normal_product(tasks, plan, matrix, zeros, zeros, 0.0, zeros, None, zeros.new_empty(tasks * (n + 1)))
+
+        _hint.time(run)
+    return bool(_hint.value)
 
 
 def linear(
@@ -155,7 +189,7 @@ def linear(
         return torch_ops.linear(X, labels, w, b, shift, slopes, differentiate)
     matrix, entries, block_rows = described
     m, n = X.shape
-    tasks, plan = _split(m, n, entries, block_rows)
+    tasks, plan = _split(m, n, entries, block_rows, _prefetches_to_l1(X))
     gradients = w.new_empty(tasks * (n + 1), dtype=torch.float64) if differentiate else None
     slack = target_slack(labels.target.dtype, w.dtype)
     result = _linear(
@@ -186,7 +220,7 @@ def normal_product(
     if described is None:
         return torch_ops.normal_product(X, weight, w, b, shift, logits)
     (matrix, entries, block_rows), (m, n) = described, X.shape
-    tasks, plan = _split(m, n, entries, block_rows)
+    tasks, plan = _split(m, n, entries, block_rows, _prefetches_to_l1(X))
     out = w.new_empty(tasks * (n + 1))
     _normal_product(tasks, plan, matrix, weight.contiguous(), w.contiguous(), b, shift, logits, out)
     return add_tasks(out, tasks)
@@ -197,7 +231,7 @@ def product(X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, tran
     if described is None:
         return torch_ops.product(X, shift, vector, squared, transposed)
     (matrix, entries, block_rows), (m, n) = described, X.shape
-    tasks, plan = _split(m, n, entries, block_rows)
+    tasks, plan = _split(m, n, entries, block_rows, _prefetches_to_l1(X))
     out = vector.new_empty(tasks * n) if transposed else vector.new_zeros(m)
     (_column_products if transposed else _row_products)(
         tasks, plan, matrix, shift, int(squared), vector.contiguous(), out

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from .. import torch_ops
 from .jit.launch import Kernel, add_tasks
-from .jit.memory import REGISTER_BYTES, advance, load, load_column, prefetch, register, scratch, store, store_sum
+from .jit.memory import REGISTER_BYTES, WHOLE, advance, load, load_column, prefetch, register, scratch, store, store_sum
 from .jit.simd import inline, length, repeat
 
 HEIGHT = REGISTER_BYTES // 8  # a tile of sums, two registers wide, takes half of the registers
 DEPTH = 128  # rows of the right factor at a time, so that a strip of them stays in the nearest cache
 STRIP_ITEMS = DEPTH * 32
-WHOLE = 2**20  # a count that no vector reaches
 TASK_ROWS, TASK_COLUMNS = 128, 512
 THIN = 32
 WORTH_A_LAUNCH = 2**20  # multiplications
@@ -37,14 +36,13 @@ def add_strip(A: Any, B: Any, start: Any, out: Any, rows: int, depth: int, colum
     """out = start + A·B, for at most DEPTH rows of B and one vector of its columns. Only A may have gaps in a row."""
     strip, tile = scratch(like, STRIP_ITEMS), scratch(like, 256)
     for k in range(depth):
-        for line in range(0, length(like), length(register(strip))):
-            prefetch(advance(B.data, k * B.row_step + length(like) + line))
+        prefetch(advance(B.data, k * B.row_step + length(like)), length(register(strip)), 2, 3)
         store(strip, k * length(like), WHOLE, load(B.data, k * B.row_step, columns, like))
     for top in range(0, rows, HEIGHT):
         sums = repeat(like, HEIGHT)
         for k in range(depth):
             column = corner(A, top, k).data
-            prefetch(advance(column, (HEIGHT + k % HEIGHT) * A.row_step))
+            prefetch(advance(column, (HEIGHT + k % HEIGHT) * A.row_step), 0, 1, 3)
             across = repeat(load(strip, k * length(like), WHOLE, like), HEIGHT)
             sums += load_column(column, A.row_step, rows - top, like, HEIGHT) * across
         store(tile, 0, WHOLE, sums)

@@ -12,22 +12,22 @@ import torch
 from numba.extending import overload, register_jitable
 from torch import Tensor
 
-from .jit.memory import accumulate, advance, load, load_spread, load_tile, prefetch, register
+from .jit.memory import WHOLE, accumulate, advance, fills_line, load, load_column, load_tile, prefetch, register
 from .jit.simd import column_sums, inline, length, repeat, row_sums
 
-HEIGHT = 8  # rows in a tile
+HEIGHT, HALF = 8, 4  # rows in a tile: as many sums as hide the latency of two multiply-add units
 MAX_BLOCK = 4096
+# Three blocks fit L1. Smaller ones pay more for their loop ends: at n = 31, 4 KB to 16 KB were within a tenth.
+BLOCK_BYTES = 2**13
 
 
 class Sweep(NamedTuple):
-    """One product with a block. While it runs it prefetches these rows of each tile of a later block.
-
-    Two sweeps of one block take half of the rows each, so that memory works through both.
-    """
+    """One product with a block. While it runs it prefetches later blocks, so that memory works through every sweep."""
 
     squared: bool
-    first_fetched: int
-    last_fetched: int
+    is_first: bool  # of the sweeps over this block
+    is_last: bool
+    to_l1: int  # or else to L2
 
 
 class _Block(NamedTuple):
@@ -43,46 +43,86 @@ class _Block(NamedTuple):
 
 
 @inline
-def _less_shift(tile: Any, by_column: Any, by_row: Any, rows: int, columns: int, like: Any) -> Any:
-    if by_column is not None:
-        tile = tile - repeat(load(by_column, 0, columns, like), HEIGHT)
-    if by_row is not None:
-        tile = tile - load_spread(by_row, rows, like, HEIGHT)
-    return tile
+def _prefetch_tile(corner: Any, block: Any, sweep: Any, like: Any) -> None:
+    """Asks for each line twice: on Zen 5, with one request n = 300 took 1.37 reads of X, and with two 1.24.
+
+    Where a step covers less than a line, the next step asks again, so each of two sweeps takes half of the rows.
+    """
+    is_twice = not fills_line(corner, like)
+    upper = advance(corner, block.ahead if sweep.is_first or is_twice else block.ahead // 2)
+    if sweep.is_first or not is_twice:
+        _prefetch_rows(upper, block.stride, sweep.to_l1)
+    if sweep.is_last or not is_twice:
+        _prefetch_rows(advance(upper, HALF * block.stride), block.stride, sweep.to_l1)
 
 
 @inline
-def _tile(block: Any, sweep: Any, row: int, column: int, like: Any) -> Any:
-    corner, rows, columns = (advance(block.data, row * block.stride + column), block.rows - row, block.width - column)
-    for r in range(sweep.first_fetched, sweep.last_fetched):
-        prefetch(advance(corner, block.ahead + r * block.stride))
-    tile = load_tile(corner, block.stride, rows, columns, like, HEIGHT)
-    tile = _less_shift(tile, advance(block.by_column, column), advance(block.by_row, row), rows, columns, like)
-    return tile * tile if sweep.squared else tile
+def _prefetch_rows(pointer: Any, stride: int, to_l1: int) -> None:
+    if to_l1:
+        prefetch(pointer, stride, HALF, 3)
+    else:
+        prefetch(pointer, stride, HALF, 2)
 
 
-@inline
-def _dot_rows(block: Any, sweep: Any, vector: Any, out: Any) -> None:
-    like = register(vector)
-    for row in range(0, block.rows, HEIGHT):
-        sums = repeat(like, HEIGHT)
-        for column in range(0, block.width, length(like)):
-            sums += _tile(block, sweep, row, column, like) * repeat(
-                load(vector, column, block.width - column, like), HEIGHT
-            )
-        accumulate(out, row, block.rows - row, row_sums(sums, HEIGHT))
+def _strip_products(height: int) -> tuple[Any, Any]:
+    """The two products for `height` rows. Only the last step along them tests for an edge."""
+
+    @inline
+    def less_shift(values: Any, by_column: Any, by_row: Any, columns: int, like: Any) -> Any:
+        if by_column is not None:
+            values = values - repeat(load(by_column, 0, columns, like), height)
+        if by_row is not None:
+            values = values - load_column(by_row, 1, WHOLE, like, height)
+        return values
+
+    @inline
+    def tile(block: Any, sweep: Any, row: int, column: int, columns: int, like: Any) -> Any:
+        corner = advance(block.data, row * block.stride + column)
+        if height == HEIGHT:
+            _prefetch_tile(corner, block, sweep, like)
+        values = load_tile(corner, block.stride, columns, like, height)
+        values = less_shift(values, advance(block.by_column, column), advance(block.by_row, row), columns, like)
+        return values * values if sweep.squared else values
+
+    @inline
+    def dot_strip(block: Any, sweep: Any, row: int, vector: Any, out: Any) -> None:
+        like = register(vector)
+        sums, column = repeat(like, height), 0
+        while column + length(like) <= block.width:
+            sums += tile(block, sweep, row, column, WHOLE, like) * repeat(load(vector, column, WHOLE, like), height)
+            column += length(like)
+        left = block.width - column
+        if left > 0:
+            sums += tile(block, sweep, row, column, left, like) * repeat(load(vector, column, left, like), height)
+        accumulate(out, row, WHOLE, row_sums(sums, height))
+
+    @inline
+    def add_strip(block: Any, sweep: Any, row: int, vector: Any, out: Any) -> None:
+        like = register(vector)
+        factors, column = load_column(advance(vector, row), 1, WHOLE, like, height), 0
+        while column + length(like) <= block.width:
+            accumulate(out, column, WHOLE, column_sums(tile(block, sweep, row, column, WHOLE, like) * factors, height))
+            column += length(like)
+        left = block.width - column
+        if left > 0:
+            accumulate(out, column, left, column_sums(tile(block, sweep, row, column, left, like) * factors, height))
+
+    return dot_strip, add_strip
 
 
-@inline
-def _add_rows(block: Any, sweep: Any, vector: Any, out: Any) -> None:
-    like = register(vector)
-    for column in range(0, block.width, length(like)):
-        sums = repeat(like, HEIGHT)
-        for row in range(0, block.rows, HEIGHT):
-            sums += _tile(block, sweep, row, column, like) * load_spread(
-                advance(vector, row), block.rows - row, like, HEIGHT
-            )
-        accumulate(out, column, block.width - column, column_sums(sums, HEIGHT))
+def _by_strips(tall: Any, single: Any) -> Any:
+    @inline
+    def product(block: Any, sweep: Any, vector: Any, out: Any) -> None:
+        whole = block.rows // HEIGHT * HEIGHT
+        for row in range(0, whole, HEIGHT):
+            tall(block, sweep, row, vector, out)
+        for row in range(whole, block.rows):
+            single(block, sweep, row, vector, out)
+
+    return product
+
+
+_dot_rows, _add_rows = map(_by_strips, _strip_products(HEIGHT), _strip_products(1))
 
 
 @inline
@@ -91,10 +131,8 @@ def _rows(X: Any, start: int, count: int, shift: Any) -> Any:
 
 
 @inline
-def _columns(X: Any, start: int, count: int, shift: Any, first: int, columns: int) -> Any:
-    return _Block(
-        advance(X.data, start + first * X.stride), X.stride, columns, count, None, advance(shift, first), count
-    )
+def _columns(X: Any, start: int, count: int, shift: Any) -> Any:
+    return _Block(advance(X.data, start), X.stride, X.columns, count, None, shift, 2 * count)
 
 
 class RowMajor(NamedTuple):
@@ -115,11 +153,10 @@ class ColumnMajor(NamedTuple):
     columns: int
 
     def times(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
-        for j in range(0, X.columns, HEIGHT):  # no more streams at a time than the hardware prefetches
-            _add_rows(_columns(X, start, count, shift, j, min(HEIGHT, X.columns - j)), sweep, advance(vector, j), out)
+        _add_rows(_columns(X, start, count, shift), sweep, vector, out)
 
     def times_transposed(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
-        _dot_rows(_columns(X, start, count, shift, 0, X.columns), sweep, vector, out)
+        _dot_rows(_columns(X, start, count, shift), sweep, vector, out)
 
 
 @inline
@@ -182,5 +219,5 @@ def describe(X: Tensor) -> tuple[Any, int, int] | None:
     if row_step == 1 and (column_step != 1 or n == 1):
         return ColumnMajor(X, column_step, n), m * n, min(MAX_BLOCK, max(256, 2**20 // row_bytes // 64 * 64))
     if column_step == 1 or n <= 1:
-        return RowMajor(X, row_step, n), m * n, min(256, max(8, 2**14 // row_bytes // 32 * 32))
+        return RowMajor(X, row_step, n), m * n, min(256, max(HEIGHT, BLOCK_BYTES // row_bytes // 32 * 32))
     return None

@@ -5,16 +5,16 @@ import shutil
 
 import torch
 
-from ..torch_ops import add_gram, add_sparse_gram, add_up, few_labels, matmul, normal_product, product, reads_as_is
+from ..torch_ops import add_sparse_gram, add_up, few_labels, gram, matmul, normal_product, product, reads_as_is
 from .elementwise import elementwise, rescale
 from .linear import linear
 
 __all__ = [
-    "add_gram",
     "add_sparse_gram",
     "add_up",
     "elementwise",
     "few_labels",
+    "gram",
     "is_usable",
     "linear",
     "matmul",

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels import backend_for
 from ..penalties import Ridge
 from .factor import RESOLVED, Factor, pivoted_cholesky
 from .hessian import Hessian
@@ -33,14 +32,11 @@ class Gram:
 
     def _multiply(self, dtype: torch.dtype) -> np.ndarray:
         """The upper triangle."""
-        data, size = self._data, len(self.free)
+        data = self._data
         if data.X.is_sparse:
             return data.ranks.all_reduce(self._multiply_sparse())
-        gram = torch.zeros(size, size, dtype=dtype, device=data.X.device)
-        for X, weights in self.hessian.small_chunks():
-            A = data.design.dense_rows(X, 1 / self._units, dtype).mul_(weights.sqrt().to(dtype)[:, None])
-            backend_for(A).add_gram(A if size == A.shape[1] else A[:, data.design.on_device(self.free)], gram)
-        return data.ranks.all_reduce(gram.cpu().numpy())
+        chunks = ((X, weights) for _, X, _, weights in self.hessian.chunks())
+        return data.ranks.all_reduce(data.design.gram(chunks, 1 / self._units, self.free, dtype))
 
     def _multiply_sparse(self) -> np.ndarray:
         size, places = len(self.free), np.full(self._data.layout.size, -1)

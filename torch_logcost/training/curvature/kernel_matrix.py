@@ -1,7 +1,7 @@
 """Products with K = (X − shift)·(X − shift)ᵀ, for one process's data with more columns than rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -45,16 +45,22 @@ class KernelMatrix:
     def _formed(self) -> Callable[[Tensor], Tensor]:
         data, m = self._data, self._data.rows
         dtype = torch.float32 if data.X.device.type == "cpu" else torch.float64  # a GPU might use TF32
-        upper = torch.zeros(m, m, dtype=dtype, device=data.X.device)
-        width, shift = max(128, CHUNK_ENTRIES // m), data.design.on_device(data.design.shift)
-        shift = shift.to(data.X.dtype) if data.X.dtype == torch.float32 else shift
-        for left in range(0, data.layout.columns, width):
-            columns = slice(left, left + width)
-            strip = upper.new_empty(m, len(shift[columns]))
-            for rows, X in data.blocks():
-                torch.sub(X[:, columns], shift[columns], out=strip[rows])
-            backend_for(strip).add_gram(strip.T, upper)
-        K = upper.triu_() + upper.triu(1).T
+        width, shift = max(512, CHUNK_ENTRIES // m), data.design.on_device(data.design.shift)
+        ones, shift = (
+            shift.new_ones(max(m + 1, width)),
+            shift.to(data.X.dtype) if data.X.dtype == torch.float32 else shift,
+        )
+
+        def transposed_strips() -> Iterator[tuple[Tensor, Tensor]]:
+            for left in range(0, data.layout.columns, width):
+                columns = slice(left, left + width)
+                strip = ones.new_empty(m, len(shift[columns]), dtype=dtype)
+                for rows, X in data.blocks():
+                    torch.sub(X[:, columns], shift[columns], out=strip[rows])
+                yield strip.T, ones[: strip.shape[1]]
+
+        upper = backend_for(ones).gram(transposed_strips(), 0 * ones[:m], ones[: m + 1], dtype)[:m, :m].triu()
+        K = upper + upper.triu(1).T
         return lambda alpha: backend_for(K).product(K, None, alpha, False, False)
 
     def _by_columns(self) -> Callable[[Tensor], Tensor]:

@@ -1,5 +1,6 @@
 """A weighted sample of rows that stands in for all of them in the Hessian."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.dataset import CHUNK_ENTRIES, Block, Dataset
+from ..data.dataset import Block, Dataset
 
 GOLDEN = (5**0.5 - 1) / 2
 ROWS_PER_COLUMN = 20  # the sample's error then lets each step cut the gap about twentyfold
 LEAST_CHUNK_ROWS = 384
-GATHERED_ENTRIES = 3 * CHUNK_ENTRIES  # a copy that stays in the last cache, and outweighs the calls made on it
+GATHERED_BYTES = 3 * 2**20  # a copy that stays in the last cache, and outweighs the calls made on it
 
 
 class Chunk(NamedTuple):
@@ -43,18 +44,19 @@ class Sample:
         self._chosen: list[tuple[Tensor, ...]] = []
         if not self.is_whole and data.X.rows:
             parts = [self._choose(block, theta) for block in data.blocks()]
-            chunk_rows = max(data.X.rows_holding(GATHERED_ENTRIES), LEAST_CHUNK_ROWS)
+            chunk_rows = max(data.X.rows_holding(GATHERED_BYTES // max(4, data.X.dtype.itemsize)), LEAST_CHUNK_ROWS)
             split = (torch.cat(pieces).split(chunk_rows) for pieces in zip(*parts, strict=True))
             self._chosen = [chunk for chunk in zip(*split, strict=True) if len(chunk[0])]
 
     def _choose(self, block: Block, theta: np.ndarray | None) -> tuple[Tensor, Tensor, Tensor]:
         """The chosen rows, their shares and their weights."""
-        data, shares = self.data, self.data.response.shares(block.rows)
-        count = int(self.share * len(shares)) + 1
+        data, rows = self.data, block.rows.stop - block.rows.start
+        count = int(self.share * rows) + 1
         if theta is None:
-            spacing = len(shares) / count
-            chosen = (_marks(count) * spacing).long()
-            return chosen + block.rows.start, shares[chosen], shares[chosen] * spacing
+            chosen = (_marks(count) * (rows / count)).long().add_(block.rows.start)
+            shares = data.response.shares(chosen)
+            return chosen, shares, shares * (rows / count)
+        shares = data.response.shares(block.rows)
         squared_lengths = data.design.times(block.X, 1 / np.where(data.is_variable, data.mean_square, 1), squared=True)
         chances = data.curvatures(block.X, theta)
         # A share of the mean keeps rows in that are saturated but alone in their column.
@@ -74,6 +76,7 @@ class Sample:
                 yield Chunk(block.rows, block.X, shares, shares)
 
 
+@functools.lru_cache(4)
 def _marks(count: int) -> Tensor:
     """One point in each of the intervals (i, i + 1), placed so that no period in the rows can hide from them."""
     draws = np.arange(count)

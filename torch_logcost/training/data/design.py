@@ -4,6 +4,8 @@ The logits are a·θ. The shift is a typical row, so a column with a large offse
 and the user's bias is b = c − shift·w. All products are in float64, whatever X's dtype.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,6 +16,12 @@ from .blocks import RowBlocks
 from .layout import Layout, dot
 
 FEW_VECTORS = 8  # up to here, a pass for each beats a copy of X and one matmul
+COPIED_ENTRIES = 2**19
+
+
+def _runs(rows: int, columns: int) -> list[slice]:
+    step = max(256, COPIED_ENTRIES // max(columns, 1))
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 class Design:
@@ -80,6 +88,21 @@ class Design:
         """With X − shift alone, and on the device."""
         return backend_for(X).product(X, self._shift, vector, False, transposed)
 
+    def gram(
+        self, chunks: Iterable[tuple[Tensor, Tensor]], scale: np.ndarray, parameters: np.ndarray, dtype: torch.dtype
+    ) -> np.ndarray:
+        """The upper triangle of Σ Aᵀ·diag(weights)·A for dense rows, with A's columns scaled, for these parameters."""
+        columns = parameters[parameters < self.layout.columns]
+        if len(columns) < self.layout.columns:
+            chosen = self.on_device(columns)
+            chunks = ((X[rows, chosen], weights[rows]) for X, weights in chunks for rows in _runs(len(X), len(columns)))
+        shift, scale_ = (
+            self.on_device(self.shift[columns]),
+            self.on_device(self.layout.join(scale[columns], self.layout.bias(scale))),
+        )
+        found = backend_for(shift).gram(chunks, shift, scale_, dtype)
+        return found.cpu().numpy()[: len(parameters), : len(parameters)]
+
     def add_sparse_gram(
         self, X: Tensor, weights: Tensor, scale: np.ndarray, places: np.ndarray, out: np.ndarray
     ) -> None:
@@ -89,11 +112,6 @@ class Design:
         """X − shift, as sparse as X is. Do not write to it."""
         return torch_ops.shifted(X, self._shift, torch.float64)
 
-    def dense_rows(self, X: Tensor, factors: np.ndarray, dtype: torch.dtype = torch.float64) -> Tensor:
-        """These rows of A, each column multiplied by its factor before it is rounded to `dtype`."""
-        X = X.to_dense()
-        wide = torch.promote_types(X.dtype, dtype) if X.is_floating_point() else torch.float64
-        A = X.new_empty((len(X), self.layout.size), dtype=wide)
-        torch.sub(X.to(wide), self.on_device(self.shift).to(wide), out=A[:, : self.layout.bias_index])
-        A[:, self.layout.bias_index] = 1
-        return A.mul_(self.on_device(factors).to(wide)).to(dtype)
+    def dense_rows(self, X: Tensor) -> Tensor:
+        """These rows of A."""
+        return torch.nn.functional.pad(X.to_dense().double() - self.on_device(self.shift), (0, 1), value=1)

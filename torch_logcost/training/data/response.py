@@ -57,13 +57,14 @@ class Response:
         y = self._y[rows].to(self._device)
         return y > 0 if self._is_signed else y
 
-    def weights(self, rows: slice) -> Tensor | None:
+    def weights(self, rows: slice | Tensor) -> Tensor | None:
         return None if self._weight is None else self._weight[rows].to(self._device)
 
-    def shares(self, rows: slice) -> Tensor:
+    def shares(self, rows: slice | Tensor) -> Tensor:
         """Each row's share of the weight sum."""
         if (weight := self.weights(rows)) is None:
-            return torch.full((rows.stop - rows.start,), 1 / self.weight_sum, dtype=torch.float64, device=self._device)
+            count = len(rows) if isinstance(rows, Tensor) else rows.stop - rows.start
+            return torch.full((count,), 1 / self.weight_sum, dtype=torch.float64, device=self._device)
         return weight.double() / self.weight_sum
 
     def sides(self, rows: slice) -> Tensor:

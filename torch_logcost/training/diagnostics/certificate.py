@@ -167,7 +167,7 @@ def _leverages(objective: Objective, factor: Factor, X: Tensor, omega: Tensor) -
     leverages = design.times(X, inverse_squares, squared=True).mul_(omega)
     whitened = torch.zeros(len(omega), factor.rank, dtype=factor.dtype, device="cpu")
     if len(rows := (~(leverages <= NEGLIGIBLE_LEVERAGE)).nonzero()[:, 0]):
-        solved = factor.whiten(design.dense_rows(take_rows(X, rows), np.ones(len(inverse_squares))).cpu())
+        solved = factor.whiten(design.dense_rows(take_rows(X, rows)).cpu())
         whitened[rows.cpu()] = solved
         leverages[rows] = solved.double().square().sum(1).to(omega.device) * omega[rows]
     return leverages, whitened

@@ -1,12 +1,14 @@
-"""Keeps compiled kernels on disk, in numba's cache folder, each in one file that carries its own checksum.
+"""Keeps compiled kernels and timed choices on disk, in numba's cache folder, each in a file with a checksum.
 
 numba's own files fail for good once cut short, can crash LLVM if damaged, and watch one source file only.
 """
 
 import contextlib
 import hashlib
+import math
 import pickle
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from typing import Any
 import llvmlite
 import numba
 from numba.core import caching, ccallback, serialize
+from numba.core.registry import cpu_target
 
 from ...._files import replacing
 
@@ -56,3 +59,23 @@ def cached_cfunc(function: Callable[..., Any], signature: Any) -> Any:
         compiled._cache = cache
     compiled.compile()
     return compiled
+
+
+class Choice:
+    """A yes or no that cannot change a result. Both are timed once on each processor, and the winner is kept."""
+
+    def __init__(self, name: str) -> None:
+        self._key, self._files = (None, cpu_target.target_context.codegen().magic_tuple()), None
+        with contextlib.suppress(RuntimeError):  # no folder to cache in
+            self._files = _Files(caching.FunctionCache(cached_cfunc).cache_path, name.replace(" ", "_"))
+        self.value: bool | None = self._files.load(self._key) if self._files else None
+
+    def time(self, run: Callable[[bool], object]) -> None:
+        best: dict[bool, float] = {}
+        for choice in (False, False, True, False, True):  # the first run may compile
+            start = time.perf_counter()
+            run(choice)
+            best[choice] = min(time.perf_counter() - start, best.get(choice, math.inf))
+        self.value = best[True] < best[False]
+        if self._files:
+            self._files.save(self._key, self.value)

@@ -15,6 +15,7 @@ from numba.core.registry import cpu_target
 from .simd import INDEX, Vector, inline, lanes_below, pick, primitive, splat
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+WHOLE = 2**20  # a count that no vector reaches, so that the test for an edge compiles away
 REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32
 # On an x86 without this, LLVM would call a float16 routine that numba does not link.
 HAS_FLOAT16 = "+f16c" in _FEATURES or not _TRIPLE.startswith("x86")
@@ -111,51 +112,13 @@ def load(pointer: Any, index: Any, count: Any, like: Any) -> Any:
 
 
 @primitive
-def load_tile(pointer: Any, stride: Any, rows: Any, columns: Any, like: Any, height: Any) -> Any:
-    """`height` rows of a matrix, each of `like`'s kind, where rows × columns items are left; 0 past them."""
+def load_tile(pointer: Any, stride: Any, columns: Any, like: Any, height: Any) -> Any:
+    """`height` rows of a matrix, each of `like`'s kind, where `columns` items are left in a row; 0 past them."""
     count = height.literal_value
 
-    def emit(builder: Any, base: Any, step: Any, rows_left: Any, columns_left: Any, *_: Any) -> Any:
-        def read(numbers: list[Any]) -> Any:
-            addresses = [builder.gep(base, [builder.mul(number, step)]) for number in numbers]
-            return _load_rows(builder, addresses, columns_left, like.lanes, pointer.dtype)
-
-        def read_few() -> Any:
-            row = ir.VectorType(builder.numba.get_data_type(pointer.dtype), like.lanes)
-            padded = [cgutils.alloca_once(builder, row) for _ in range(count)]
-            for number, slot in enumerate(padded):
-                builder.store(row(None), slot)
-                with builder.if_then(builder.icmp_signed(">", rows_left, step.type(number))):
-                    builder.store(read([step.type(number)]), slot)
-            return _join(builder, [builder.load(slot) for slot in padded])
-
-        tile = _either(builder, rows_left, count, lambda: read([step.type(r) for r in range(count)]), read_few)
-        return _convert(builder, tile, pointer.dtype, like.dtype)
-
-    return Vector(like.dtype, like.lanes * count), emit
-
-
-@primitive
-def load_spread(pointer: Any, rows: Any, like: Any, height: Any) -> Any:
-    """A tile whose row r is pointer[r] throughout, and 0 from row `rows` on."""
-    count = height.literal_value
-
-    def emit(builder: Any, base: Any, rows_left: Any, *_: Any) -> Any:
-        def spread(address: Callable[[int], Any]) -> Any:
-            return _join(builder, [splat(builder, builder.load(address(r)), like.lanes) for r in range(count)])
-
-        def address_or_zero(r: int) -> Any:
-            zero = cgutils.alloca_once_value(builder, builder.numba.get_constant_null(pointer.dtype))
-            present = builder.icmp_signed(">", rows_left, rows_left.type(r))
-            return builder.select(present, cgutils.gep(builder, base, r), zero)
-
-        tile = _either(
-            builder,
-            rows_left,
-            count,
-            lambda: spread(lambda r: cgutils.gep(builder, base, r)),
-            lambda: spread(address_or_zero),
-        )
+    def emit(builder: Any, base: Any, step: Any, columns_left: Any, *_: Any) -> Any:
+        addresses = [builder.gep(base, [builder.mul(step.type(r), step)]) for r in range(count)]
+        tile = _load_rows(builder, addresses, columns_left, like.lanes, pointer.dtype)
         return _convert(builder, tile, pointer.dtype, like.dtype)
 
     return Vector(like.dtype, like.lanes * count), emit
@@ -171,7 +134,9 @@ def load_column(pointer: Any, step: Any, rows: Any, like: Any, height: Any) -> A
             row = builder.select(builder.icmp_signed("<", r, rows_left), r, builder.sub(rows_left, r.type(1)))
             return splat(builder, builder.load(builder.gep(base, [builder.mul(row, stride)])), like.lanes)
 
-        return _join(builder, [spread(stride.type(r)) for r in range(count)])
+        return _convert(
+            builder, _join(builder, [spread(stride.type(r)) for r in range(count)]), pointer.dtype, like.dtype
+        )
 
     return Vector(like.dtype, like.lanes * count), emit
 
@@ -227,15 +192,22 @@ def scratch(like: Any, count: Any) -> Any:
 
 
 @primitive
-def prefetch(pointer: Any) -> Any:
-    """Asks for a cache line. Any address is safe."""
+def prefetch(pointer: Any, stride: Any, count: Any, locality: Any) -> Any:
+    """Asks for `count` lines, `stride` items apart: to L1 at locality 3, to L2 at 2. Any address is safe."""
 
-    def emit(builder: Any, address: Any) -> None:
-        read, nearest_cache, data = INDEX(0), INDEX(3), INDEX(1)
-        address = builder.bitcast(address, cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, nearest_cache, data)
+    def emit(builder: Any, base: Any, step: Any, *_: Any) -> None:
+        read, data = INDEX(0), INDEX(1)
+        for line in range(count.literal_value):
+            address = builder.bitcast(builder.gep(base, [builder.mul(step.type(line), step)]), cgutils.voidptr_t)
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, INDEX(locality.literal_value), data)
 
     return types.none, emit
+
+
+@primitive
+def fills_line(pointer: Any, like: Any) -> Any:
+    """Whether a vector of this kind is loaded from a whole cache line's worth of the pointer's items."""
+    return types.boolean, lambda *_: ir.IntType(1)(pointer.dtype.bitwidth * like.lanes >= 512)
 
 
 @primitive

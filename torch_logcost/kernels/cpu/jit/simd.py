@@ -163,7 +163,7 @@ def _fold(builder: Any, value: Any, run: int, lanes: int) -> Any:
     while value.type.count > lanes:
         every = range(value.type.count)
         even, odd = ([lane for lane in every if lane // run % 2 == side] for side in (0, 1))
-        value = builder.fadd(pick(builder, value, even), pick(builder, value, odd))
+        value = builder.fadd(pick(builder, value, even), pick(builder, value, odd), flags=_FUSE)
     return value
 
 
