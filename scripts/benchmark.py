@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from benchmarks import accuracy, costs, fits, frames, heads, processes
+from benchmarks import accuracy, costs, fits, frames, heads, processes, selection
 
 SECTIONS = {
     "accuracy": accuracy.ulps,
@@ -26,6 +26,9 @@ SECTIONS = {
     "sparse": fits.sparse,
     "text": fits.text,
     "onehot": fits.one_hot,
+    "probe": selection.many_labels,
+    "lasso": selection.lasso,
+    "cv": selection.cross_validation,
     "frame": frames.categories,
     "estimator": frames.estimator,
     "command": processes.command,

@@ -8,6 +8,7 @@ from pathlib import Path
 import mpmath
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 import torch.nn.functional as F
 from scipy.special import expit
@@ -138,3 +139,19 @@ def dataset(X, y, weight=None, device="cpu"):
     """As `fit` prepares it."""
     blocks = RowBlocks(X, torch.device(device))
     return centred(blocks, Response(y, weight, blocks), Collectives(None, blocks.device), has_bias=True)
+
+
+def correlated(m, n, dtype="f8", spread=2):
+    random = np.random.default_rng(0)
+    X = random.standard_normal((m, n))
+    for j in range(1, n):
+        X[:, j] = 0.9 * X[:, j - 1] + 0.436 * X[:, j]
+    logits = X @ random.standard_normal(n)
+    return X.astype(dtype), labels(spread * logits / logits.std(), random)
+
+
+def words(m, n):
+    random, frequency = np.random.default_rng(0), 1 / (np.arange(n) + 10)
+    chosen = random.choice(n, 40 * m, p=frequency / frequency.sum())
+    X = scipy.sparse.csr_array((np.full(40 * m, 40**-0.5), chosen, 40 * np.arange(m + 1)), (m, n))
+    return X, labels(2 * X @ random.standard_normal(n), random)

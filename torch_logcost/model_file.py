@@ -74,7 +74,8 @@ def read_model(path: str | Path) -> Model:
                 if metadata["sha256"] != _checksum(state, metadata, version):
                     raise ValueError("its checksum does not match")
                 schema = _schema(metadata)
-                shapes = {"weight": (len(schema.feature_names),), "bias": ()}
+                labels = state["weight"].shape[:-1][:1] if "weight" in state and version > 1 else ()
+                shapes = {"weight": (*labels, len(schema.feature_names)), "bias": labels}
                 if "weight" not in state or any(v.shape != shapes.get(k) or v.dtype != float for k, v in state.items()):
                     raise ValueError("its tensors do not match its columns")
                 return Model(state, schema, metadata.get("status"))

@@ -117,7 +117,7 @@ class LogisticUnit(nn.Module):
             return X, y
         if not isinstance(X, Tensor):
             refuse_other_indexes(X=X, y=y, sample_weight=sample_weight)
-        if self.schema is not None and not isinstance(y, Tensor | LabelIds | None):
+        if self.schema is not None and self.out_features is None and not isinstance(y, Tensor | LabelIds | None):
             from .tabular.frames import apply_classes
 
             y = as_tensor("y", apply_classes(y, self.schema.classes, is_frame(X))).to(self.weight.device)

@@ -25,8 +25,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
     """scikit-learn's `LogisticRegression` for two classes, solved by `fit` to a proved minimum.
 
     Args:
-        C: the inverse of the penalty: it minimises C·Σ weight·loss + |w|² / 2. `np.inf` is no penalty.
-        l1_ratio: must be 0, the L2 penalty.
+        C: the inverse of the penalty: it minimises C·Σ weight·loss plus the penalty. `np.inf` is no penalty.
+        l1_ratio: r in the penalty r·Σ|w| + (1 − r)·Σw² / 2: 0 is the ridge, and 1 the lasso.
         fit_intercept: whether there is an intercept. It is never penalised.
         class_weight: a dict from class to weight, or "balanced". It multiplies `sample_weight`.
 
@@ -54,8 +54,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
     def fit(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         if not (isinstance(self.C, Real) and self.C > 0):
             raise ValueError(f"C must be above 0, but is {self.C!r}")
-        if self.l1_ratio != 0:
-            raise ValueError(f"l1_ratio must be 0, since only the L2 penalty is offered, but is {self.l1_ratio!r}")
+        if not (isinstance(self.l1_ratio, Real) and 0 <= self.l1_ratio <= 1):
+            raise ValueError(f"l1_ratio must lie in [0, 1], but is {self.l1_ratio!r}")
         if y is None:
             raise ValueError("LogisticRegression requires y to be passed, but the target y is None")
         # `fit` finds values that are not finite with no pass of its own.
@@ -66,9 +66,10 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         weight_sum = len(labels) if weight is None else float(weight.sum())
         if weight_sum == 0:
             raise ValueError("Sample weights must contain at least one non-zero number.")
-        l2 = 1 / (self.C * weight_sum) if 0 < weight_sum < math.inf else 0.0
+        strength = 1 / (self.C * weight_sum) if 0 < weight_sum < math.inf else 0.0
+        l1, l2 = strength * self.l1_ratio, strength * (1 - self.l1_ratio)
         try:
-            result = fit_quietly(matrix, is_positive, l2=l2, sample_weight=weight, bias=self.fit_intercept)
+            result = fit_quietly(matrix, is_positive, l1=l1, l2=l2, sample_weight=weight, bias=self.fit_intercept)
         except ValueError:
             assert_all_finite(matrix, estimator_name=type(self).__name__, input_name="X")
             raise

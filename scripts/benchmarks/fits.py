@@ -73,7 +73,7 @@ def _thread_pools() -> Any:
     return ThreadpoolController()
 
 
-def _limited(threads: int, work: Work) -> Any:
+def limited(threads: int, work: Work) -> Any:
     with _thread_pools().limit(limits=threads):
         return work()
 
@@ -112,9 +112,9 @@ def fastest_peer(
                 break
             if excess.max() < accuracy:
                 for threads in {1, torch.get_num_threads()}:
-                    limited = partial(_limited, threads, work)
+                    bounded = partial(limited, threads, work)
                     settings = f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr."
-                    finalists.append((race(limited, rounds=1)[0], settings, limited))
+                    finalists.append((race(bounded, rounds=1)[0], settings, bounded))
                 break
     return min(finalists, key=lambda finalist: finalist[0])[1:]
 

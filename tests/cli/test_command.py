@@ -295,3 +295,14 @@ def test_a_terminal_gets_a_progress_bar():
     os.close(theirs)
     assert b"J = 0.128409858" in os.read(ours, 65536)
     os.close(ours)
+
+
+def test_the_lasso_lists_what_it_kept_and_draws_its_path(command, tmp_path):
+    options = ["train", "--l1", "cv", "--standardize", "--folds", 3]
+    found, text = command(*options, "--json"), command(*options, "--plot", "path.svg").out
+    kept = [name for name, value in found["coefficients"].items() if value]
+    assert found["l1"] > 0 and 3 < len(kept) < 10 and f"kept {len(kept)} of 10" in text
+    assert [name for name in found["coefficients"] if f"\n{name} " in text] == kept
+    assert all(title in (tmp_path / "path.svg").read_text() for title in ("Lasso path", "Cross-validation"))
+    assert "--folds needs" in command("train", "--folds", 3, code=1).err
+    assert "l1 cannot be used with lr" in command("train", "--l1", 0.1, "--lr", 1, code=1).err

@@ -16,6 +16,7 @@ from reference import base_data, coefficients
 
 from torch_logcost import LogisticUnit, fit, fit_path
 from torch_logcost.training.objective import Objective
+from torch_logcost.training.steps import subsample
 
 
 def problems():
@@ -25,6 +26,7 @@ def problems():
     X, y = X[order] + [1e6, 0], y[order]
     rare = np.arange(len(y)) >= len(y) - 3
     levels = scipy.sparse.eye_array(8500, format="csr")[np.arange(len(y)) % 8500]
+    noise = np.random.default_rng(1).standard_normal((len(y), 300))
     return {
         "plain": (X, y, {}),
         "signed, by descent": (X, 2 * y - 1, {"solver": "gd"}),
@@ -34,6 +36,11 @@ def problems():
         "separated by the baseline": (np.column_stack([X, ~rare]), y, {}),
         "an outlier": (np.vstack([X[:-1], [1e15, 0]]), y, {}),
         "wide, separated": (scipy.sparse.hstack([X, levels[:, 1:]], "csr"), y, {}),
+        "lasso": (np.column_stack([X, noise]), y, {"l1": 0.01, "standardize": True}),
+        "sparse lasso": (scipy.sparse.hstack([X, levels], "csr"), y, {"l1": 6e-5}),
+        "cross-validated": (np.column_stack([X, noise[:, :9]]), y, {"l2": "cv", "folds": np.arange(len(y)) % 3}),
+        "many labels": (X, noise[:, :8] + X[:, 1:] > np.append(np.zeros(7), 99), {"l2": 0.01}),
+        "very tall": (np.tile(X, (30, 1)), np.tile(y, 30), {}),
         "sparse": (scipy.sparse.csr_array(X), y, {"l2": 0.01}),
         "wide": (
             scipy.sparse.hstack([scipy.sparse.csr_array(X), scipy.sparse.eye_array(len(y))], "csr"),
@@ -54,9 +61,13 @@ def summary(X, y, **options):
     with warnings.catch_warnings(action="ignore"):
         result = fit(X, y, **options)
     numbers = [] if "completely" in result.message else [result.cost, *coefficients(result)[:2]]
-    if result.status == "converged" and not result.l2:
+    if result.status == "converged" and not (result.l1 or result.l2):
         numbers.append(result.inference().std_errors[1].item())
     return [result.status, result.separating_columns, result.dependent_columns], numbers
+
+
+def _shard(options, rows):
+    return {name: value[rows] if isinstance(value, np.ndarray) else value for name, value in options.items()}
 
 
 def failure(*arguments, **options):
@@ -75,9 +86,13 @@ def ddp_gradient(X, y, wrap):
 
 def main(rank, store):
     torch.set_num_threads(1)
+    subsample.LEAST_ENTRIES = 10**6
     dist.init_process_group("gloo", f"file://{store}", timeout=timedelta(seconds=120), world_size=3, rank=rank)
     group, mine = dist.group.WORLD, [slice(0, 0), slice(0, 3000), slice(3000, None)][rank]
-    found = {name: summary(X[mine], y[mine], group=group, **options) for name, (X, y, options) in problems().items()}
+    found = {
+        name: summary(X[mine], y[mine], group=group, **_shard(options, mine))
+        for name, (X, y, options) in problems().items()
+    }
     X, y = base_data(300)
     found["path"] = [result.cost for result in fit_path(X[rank::3], y[rank::3], [1, 0.01], group=group)]
     frame, names = sorted_frame()

@@ -33,7 +33,7 @@ def test_three_ranks_with_an_empty_and_a_one_class_shard(tmp_path):
     assert first["path"] == pytest.approx([fit(X, y, l2=l2).cost for l2 in (1, 0.01)], rel=1e-12)
     assert first["ddp"] == pytest.approx(ranks.ddp_gradient(X, y, lambda unit: unit), rel=1e-12)
     assert first["frame"] == repr(fit(*ranks.sorted_frame()).inference())
-    causes = ["X[0, 0] is nan", "(5,)", "is 2", "number of columns is 1", "l2 is [1.0]", "TypeError"]
+    causes = ["X[0, 0] is nan", "(5,)", "is 2", "number of columns is 1", "l2 is [(0.0, 1.0)]", "TypeError"]
     for error, cause in zip(first["errors"], causes, strict=True):
         assert "rank 1" in error and cause in error
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from reference import assert_near, base_data, dataset, labels, newton
+from reference import assert_near, base_data, correlated, dataset, labels, newton, words
 from scipy.special import expit
 
 from torch_logcost import fit, fit_path, kernels
@@ -14,7 +14,7 @@ from torch_logcost.training.curvature.hessian import Hessian
 from torch_logcost.training.curvature.kernel_matrix import KernelMatrix
 from torch_logcost.training.curvature.sample import Sample
 from torch_logcost.training.objective import Point
-from torch_logcost.training.penalties import Ridge
+from torch_logcost.training.penalties import Penalty
 from torch_logcost.training.steps.lbfgs import Memory
 from torch_logcost.training.steps.line_search import ARMIJO, NEWTON_WOLFE, WOLFE, line_search
 
@@ -43,22 +43,6 @@ class Counting:
         return counted if name.endswith(("linear", "product", "gram")) else getattr(self.backend, name)
 
 
-def correlated(m, n, dtype="f8", spread=2):
-    random = np.random.default_rng(0)
-    X = random.standard_normal((m, n))
-    for j in range(1, n):
-        X[:, j] = 0.9 * X[:, j - 1] + 0.436 * X[:, j]
-    logits = X @ random.standard_normal(n)
-    return X.astype(dtype), labels(spread * logits / logits.std(), random)
-
-
-def words(m, n):
-    random, frequency = np.random.default_rng(0), 1 / (np.arange(n) + 10)
-    chosen = random.choice(n, 40 * m, p=frequency / frequency.sum())
-    X = scipy.sparse.csr_array((np.full(40 * m, 40**-0.5), chosen, 40 * np.arange(m + 1)), (m, n))
-    return X, labels(2 * X @ random.standard_normal(n), random)
-
-
 def one_hot(levels, first=1, one_class=-1):
     random, code = np.random.default_rng(0), np.arange(60 * levels) % levels
     x = random.standard_normal((len(code), 1))
@@ -76,6 +60,8 @@ def with_outlier():
 BUDGETS = {
     "small": (lambda: correlated(2000, 15), {}, 12, 2),
     "tall, float32": (lambda: correlated(100_000, 30, "f4"), {}, 10, 0.2),
+    "very tall": (lambda: correlated(400_000, 24, "f4"), {}, 7.6, 0.1),
+    "a lasso path": (lambda: correlated(5000, 60), {"l2s": 0, "l1s": np.logspace(-1, -4, 20)}, 150, 14),
     "tall, float64": (lambda: correlated(100_000, 30), {}, 12, 0.2),
     "many columns": (lambda: correlated(12_000, 200), {}, 20, 0.8),
     "rare events": (lambda: base_data(100_000, -9.5), {}, 18, 0.3),
@@ -180,7 +166,7 @@ def test_the_gram_matrix_and_the_products_agree_with_numpy(device, form, single,
     assert hessian.times(vector) == pytest.approx(expected @ vector, rel=1e-9)
     gram, penalised = Gram(hessian, free, single), (expected + np.diag([0.01] * 37 + [0]))[free][:, free]
     assert gram.diagonal() == pytest.approx(expected.diagonal()[free], rel=tolerance)
-    solved = gram.factor(Ridge(0.01)).solve(np.insert(penalised @ vector[free], 4, 7.0))
+    solved = gram.factor(Penalty(0.01)).solve(np.insert(penalised @ vector[free], 4, 7.0))
     assert_near(
         solved * np.sqrt(data.mean_square), vector * np.sqrt(data.mean_square) * (np.arange(38) != 4), tolerance
     )
@@ -192,7 +178,7 @@ def test_the_factor_resolves_what_the_gram_matrix_alone_cannot(form, closeness):
     X, y = correlated(500, 12)
     X[:, 1:11] = X[:, :1] + closeness * X[:, 1:11]
     data, theta = dataset(form(X), y), np.zeros(13)
-    factor = Gram(Hessian.at(Sample(data), theta), np.arange(13), single=True).factor(Ridge())
+    factor = Gram(Hessian.at(Sample(data), theta), np.arange(13), single=True).factor(Penalty())
     whitened = factor.whiten(torch.tensor(np.column_stack([X - data.design.shift, np.ones(500)]))).double()
     assert_near(whitened.T @ whitened / 2000, np.eye(13), 1e-4)
 
@@ -200,7 +186,7 @@ def test_the_factor_resolves_what_the_gram_matrix_alone_cannot(form, closeness):
 def test_conjugate_gradients_end_at_the_solution():
     X, y = correlated(300, 8)
     data, theta, gradient = dataset(X, y), np.zeros(9), np.arange(9.0)
-    iterates = conjugate_gradient(Hessian.at(Sample(data), theta), Ridge(0.1), np.copy, gradient)
+    iterates = conjugate_gradient(Hessian.at(Sample(data), theta), Penalty(0.1), np.copy, gradient)
     last = [next(iterates) for _ in range(12)][-1]
     assert_near(last.step, np.linalg.solve(exact_hessian(data, X, theta) + np.diag([0.1] * 8 + [0]), -gradient), 1e-9)
 

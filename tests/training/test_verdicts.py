@@ -14,7 +14,7 @@ from torch_logcost.training.curvature.schedule import Curvature
 from torch_logcost.training.diagnostics import separation
 from torch_logcost.training.diagnostics.certificate import certify
 from torch_logcost.training.objective import Objective
-from torch_logcost.training.penalties import Ridge
+from torch_logcost.training.penalties import Penalty
 
 
 @pytest.fixture(params=["factor", "no matrix"])
@@ -208,7 +208,7 @@ def test_a_direction_is_refused_for_one_row_that_it_harms():
 def test_the_gap_bounds_the_true_height_and_is_near_it(either_way, rows, l2):
     X, y = base_data(rows)
     data, (w, b, lowest) = dataset(X, y), newton(X, y, l2)
-    objective, random = Objective(data, Ridge(l2)), np.random.default_rng(0)
+    objective, random = Objective(data, Penalty(l2)), np.random.default_rng(0)
     for distance in (1e-3, 1e-4, 1e-5):
         point = objective.evaluate(data.design.from_user(np.append(w, b) + distance * random.standard_normal(3)))
         curvature, height = Curvature(data), point.cost - lowest
@@ -223,9 +223,9 @@ def test_there_is_no_gap_where_one_row_hides_the_minimum(either_way):
     X[0, 0], y[0] = 1e20, 1
     data = dataset(X, y)
     w, b, _ = newton(X[1:, 1:], y[1:])
-    objective, curvature = Objective(data, Ridge()), Curvature(data)
+    objective, curvature = Objective(data, Penalty()), Curvature(data)
     point = objective.evaluate(data.design.from_user(np.array([33e-20, *w, b])))
-    curvature.rebuild(point.theta, Ridge(), exact=True)
+    curvature.rebuild(point.theta, Penalty(), exact=True)
     assert point.gradient @ curvature.preconditioner.solve(point.gradient) < 1e-16
     assert certify(objective, curvature, point, 1e-10).gap == np.inf
 

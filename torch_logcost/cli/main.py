@@ -42,6 +42,13 @@ def _fraction(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number between 0 and 1")
 
 
+def _penalty(text: str) -> float | str:
+    try:
+        return "cv" if text.lower() == "cv" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number or cv") from None
+
+
 def _separator(text: str) -> str:
     separator = SEPARATOR_NAMES.get(text.lower(), text)
     if len(separator) != 1 or not separator.isascii() or separator in '"\r\n':
@@ -75,15 +82,22 @@ def _parser(default_solver: str) -> argparse.ArgumentParser:
     add("--trials", metavar="COL", help="the target counts successes out of this column")
     add("--positive", metavar="CLASS", help="the positive class, against all others (default: the later of two)")
     _add_text_options(add)
-    add("--l2", type=float, default=0.0, metavar="X", help="add (X / 2) * |w|^2 to J")
+    add("--l1", type=_penalty, default=0.0, metavar="X", help="add X * sum |w| to J, the lasso; cv chooses X")
+    add("--l2", type=_penalty, default=0.0, metavar="X", help="add (X / 2) * sum w^2 to J; cv chooses X")
+    add("--standardize", action="store_true", help="penalise the weights of standardised columns")
+    add("--folds", type=int, metavar="N", help="the folds for cv (default: 5)")
     add("--no-bias", action="store_true", help="fit no intercept")
-    add("--solver", choices=["auto", "gd"], default=default_solver, help="default: %(default)s")
+    add(
+        "--solver",
+        choices=["auto", "gd"],
+        help=f"default: {default_solver}" + ", or auto with --l1" * (default_solver != "auto"),
+    )
     add("--lr", type=float, metavar="X", help="textbook gradient descent with this fixed rate")
     add("--max-iter", type=int, metavar="N", help="the most steps to take")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: a GPU if there is one")
     add("--holdout", type=_fraction, metavar="FRACTION", help="score on this share of rows, left out of the fit")
     add("--out", type=Path, metavar="MODEL", help="save the model here")
-    add("--plot", type=Path, metavar="PNG", help="draw the descent, calibration and boundary")
+    add("--plot", type=Path, metavar="PNG", help="draw the descent, calibration, boundary, lasso path and cv curve")
     add("--json", action="store_true", help="print one JSON object")
     add = commands.add_parser(
         "predict", help="apply a saved model", epilog="example:\n" + PREDICT_EXAMPLES
@@ -117,6 +131,7 @@ def main(arguments: Sequence[str] | None = None, default_solver: str = "auto") -
     try:
         _check_outputs(options)
         if options.command == "train":
+            options.solver = options.solver or ("auto" if options.l1 else default_solver)
             from .train import train
 
             return train(options)

@@ -1,5 +1,6 @@
-"""The picture of a training run: J against steps, calibration and, for two features, the boundary."""
+"""The picture of a training run: J against steps, calibration, and what else applies to it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,25 @@ from matplotlib.figure import Figure
 
 from .._files import replacing
 from .._text import printable
+from ..tabular.training_data import Training
+from ..training.result import FitResult, Validation
 from .report import Report
 from .scores import probabilities
 
 CALIBRATION_BINS = 10
 MAX_POINTS = 3000
+MAX_LINES, NAMED_LINES, NAME_LENGTH = 300, 8, 24
 
 
-def draw(path: Path, report: Report, logits: np.ndarray, shown: np.ndarray) -> None:
+def draw(path: Path, report: Report, logits: np.ndarray, shown: np.ndarray, lasso_path: list[FitResult]) -> None:
     """`shown` marks the rows to judge calibration on."""
     data = report.data
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
-        panels = 3 if data.X.shape[1] == 2 else 2
+        extras = [partial(_boundary, report=report)] * (data.X.shape[1] == 2)
+        extras += [partial(_path, results=lasso_path, data=data)] * bool(lasso_path)
+        if report.result.validation is not None:
+            extras.append(partial(_validation, curve=report.result.validation))
+        panels = 2 + len(extras)
         figure = Figure(figsize=(4.4 * panels, 4), layout="constrained")
         axes = figure.subplots(1, panels)
         axes[0].plot(report.result.history, marker=".")
@@ -28,8 +36,8 @@ def draw(path: Path, report: Report, logits: np.ndarray, shown: np.ndarray) -> N
         weight = np.ones(len(data.y)) if data.weight is None else data.weight
         _calibration(axes[1], probabilities(logits[shown]), data.y[shown], weight[shown])
         axes[1].set_title(f"Calibration on the {'held-out' if report.held_out else 'fitted'} rows")
-        if panels == 3:
-            _boundary(axes[2], report)
+        for panel, extra in zip(axes[2:], extras, strict=True):
+            extra(panel)
         with replacing(path) as stream:
             figure.savefig(stream, format=path.suffix[1:].lower(), dpi=120)
 
@@ -40,6 +48,35 @@ def _calibration(axes: Any, predicted: np.ndarray, y: np.ndarray, weight: np.nda
     axes.plot([0, 1], [0, 1], ":", color="gray")
     axes.plot(expected[mass > 0] / mass[mass > 0], observed[mass > 0] / mass[mass > 0], marker="o")
     axes.set(xlabel="predicted probability", ylabel="observed share of positives")
+
+
+def _path(axes: Any, results: list[FitResult], data: Training) -> None:
+    """In standard deviations, so that columns in different units can be compared."""
+    weights = np.array([result.unit.weight.tolist() for result in results])
+    kept = np.flatnonzero(weights.any(0))
+    spreads = np.array([(data.X[:, [column]] @ np.ones(1)).std() for column in kept[: 10 * MAX_LINES]])
+    effects, names = weights[:, kept[: len(spreads)]] * spreads, data.schema.feature_names
+    for rank, line in enumerate(np.argsort(-np.abs(effects).max(0, initial=0))[:MAX_LINES]):
+        name = printable(names[kept[line]]).lstrip("_")[:NAME_LENGTH]
+        style = {"label": name} if rank < NAMED_LINES else {"color": "silver", "zorder": 1}
+        axes.plot([result.l1 for result in results], effects[:, line], **style)
+    axes.set(title="Lasso path", xlabel="l1", ylabel="weight × standard deviation")
+    _falling_log_scale(axes)
+    if len(kept):
+        axes.legend(fontsize="x-small")
+
+
+def _validation(axes: Any, curve: Validation) -> None:
+    axes.errorbar(curve.penalties, curve.costs, curve.std_errors, marker=".", ecolor="silver")
+    axes.axvline(curve.best, linestyle=":", color="gray")
+    axes.set(title=f"Cross-validation: {curve.name} = {curve.best:.3g}", xlabel=curve.name, ylabel="held-out J")
+    _falling_log_scale(axes)
+
+
+def _falling_log_scale(axes: Any) -> None:
+    """With plain ticks: the usual ones need the parsing of mathematics, which is off for the user's names."""
+    axes.set_xscale("log")
+    axes.xaxis.set(major_formatter="{x:g}", minor_formatter="", inverted=True)
 
 
 def _boundary(axes: Any, report: Report) -> None:

@@ -27,6 +27,8 @@ OWN_COLUMNS = ["probability", "prediction"]
 
 def predict(options: Namespace) -> int:
     state, schema, status = read_model(options.model)
+    if state["weight"].ndim > 1:
+        raise ValueError(f"{options.model} has {len(state['weight'])} labels, and predict takes one; use load_model")
     table = _read(options, schema)
     kept = {name: Cells(table, name).as_text() for name in split_names(table, options.keep)}
     if clashes := [name for name in kept if name in OWN_COLUMNS]:

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from .._text import aligned, printable
+from .._text import aligned, counted, printable
 from ..tabular.training_data import Training
 from ..training.inference import Inference
 from ..training.result import FitResult
@@ -42,6 +42,7 @@ def as_json(report: Report) -> str:
             "status": result.status,
             "cost": result.cost,
             "iterations": result.iterations,
+            "l1": result.l1,
             "l2": result.l2,
             "rows": fitted.rows,
             "dropped_rows": data.dropped_rows,
@@ -69,6 +70,10 @@ def as_text(report: Report) -> str:
     ]
     if baselines := [f"{column.name}={column.levels[0]}" for column in schema.columns if column.levels]:
         lines.append(f"Baselines: {', '.join(baselines)}.")
+    if result.l1:
+        kept = result.unit.weight.count_nonzero()
+        note = f"The lasso kept {kept:,} of {counted(result.unit.in_features, 'column')}. {note}"
+        table = table.only([row for row, value in enumerate(table.estimates.tolist()) if value])
     lines += ["", *str(table).splitlines(), *[note] * bool(note), ""]
     cells = [
         [name, f"{scores.rows:,}", f"{scores.cost:.9f}", f"{scores.accuracy:.4f}", f"{scores.auc:.4f}"]
@@ -76,7 +81,11 @@ def as_text(report: Report) -> str:
         if scores
     ]
     lines += [*aligned([["", "rows", "J", "accuracy", "AUC"], *cells]), ""]
-    if result.l2:
+    if (curve := result.validation) is not None:
+        best = curve.costs.argmin()
+        held = f"{curve.costs[best]:.6f} ± {curve.std_errors[best]:.6f}"
+        lines.append(f"Cross-validation chose {curve.name} = {curve.best:.6g}, with a held-out J of {held}.")
+    if result.l1 or result.l2:
         lines.append(f"With the penalty, the cost is {result.cost:.9f}.")
     lines.append(f"Stopped after {result.iterations} steps: {result.status}. {result.message}")
     return "\n".join(map(printable, lines))

@@ -3,9 +3,11 @@
 import importlib.util
 import os
 import sys
+import warnings
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +19,10 @@ from .options import listed, text_options
 from .output import say
 from .scores import logits_of, score
 
+if TYPE_CHECKING:
+    from ..training.result import FitResult
+
+PATH_POINTS, PATH_TOL = 40, 1e-8
 EXAMPLE = Path(__file__).parent / "data" / "wdbc.csv"
 NOT_CONVERGED = 3
 HEAD_START = 0.05  # seconds, for the part of reading that does need Python's lock
@@ -25,6 +31,8 @@ HEAD_START = 0.05  # seconds, for the part of reading that does need Python's lo
 def train(options: Namespace) -> int:
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    if options.folds is not None and "cv" not in (options.l1, options.l2):
+        raise ValueError("--folds needs --l1 cv or --l2 cv")
     # Reading leaves Python's lock free, so torch and the kernels load in its shadow.
     with ThreadPoolExecutor(1) as reader:
         reading = reader.submit(_read, options)
@@ -46,14 +54,12 @@ def train(options: Namespace) -> int:
 
     held = _held_out_rows(data.y, options.holdout)
     weight = data.weight if not held.any() else ~held * (1.0 if data.weight is None else data.weight)
-    result = fit_quietly(  # the report says how it ended
-        data.X,
-        data.y,
-        sample_weight=weight,
-        bias=not options.no_bias,
-        progress=sys.stderr.isatty(),
-        **{name: getattr(options, name) for name in ("l2", "solver", "lr", "max_iter", "device")},
-    )
+    shared = {name: getattr(options, name) for name in ("standardize", "max_iter", "device")}
+    shared |= {"sample_weight": weight, "bias": not options.no_bias, "progress": sys.stderr.isatty()}
+    own = {
+        name: value for name in ("l1", "l2", "folds", "solver", "lr") if (value := getattr(options, name)) is not None
+    }
+    result = fit_quietly(data.X, data.y, **shared, **own)  # the report says how it ended
     result.column_names = data.schema.feature_names
     model = Model.of(result, data.schema)
     logits = logits_of(data.X, model.state)
@@ -73,11 +79,22 @@ def train(options: Namespace) -> int:
     if options.plot:
         from .plots import draw
 
-        draw(options.plot, report, logits, held if held.any() else ~held)
+        draw(options.plot, report, logits, held if held.any() else ~held, _lasso_path(data, result, shared))
     if options.file is None and not options.json:
         print("Data: Wisconsin Diagnostic Breast Cancer (UCI, CC BY 4.0).")
     print(shown, flush=True)
     return 0 if converged else NOT_CONVERGED
+
+
+def _lasso_path(data: Training, result: "FitResult", options: dict[str, Any]) -> "list[FitResult]":
+    """From where every weight is 0 down to the result's own penalty."""
+    from ..training.fit import fit_path
+
+    if not result.l1:
+        return []
+    l1s = np.geomspace(max(result._strongest_l1, 2 * result.l1), result.l1, PATH_POINTS)
+    with warnings.catch_warnings(action="ignore"):  # the report says how the last one ended
+        return fit_path(data.X, data.y, result.l2, l1s=l1s, tol=PATH_TOL, **options)
 
 
 def _read(options: Namespace) -> Training:

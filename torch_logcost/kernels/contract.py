@@ -118,6 +118,15 @@ class Backend(Protocol):
         One factor may be sparse. `out` may be wider than the factors, and then nothing overflows their dtype.
         """
 
+    def descend_coordinates(
+        self, matrix: Tensor, thresholds: Tensor, x: Tensor, gradient: Tensor, sweeps: int, enough: float
+    ) -> float:
+        """Coordinate descent on a quadratic plus Σ thresholds·|x|, which updates x and the quadratic's gradient.
+
+        All are on the host, and the matrix has a unit diagonal. It stops once a sweep adds no more than `enough`
+        of the gain so far, and gives that share.
+        """
+
     def reads_as_is(self, X: Tensor) -> bool:
         """True only if no row of this CSR matrix holds a column twice, and the columns' order will do."""
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import formula
 from .._sparse import sparse_times, to_scipy, without_junk
 from .contract import Batch, Labels, target_slack, working_dtype
+from .coordinates import sweep_coordinates
 
 CHUNK_ENTRIES = 2**19
 
@@ -148,6 +149,17 @@ def matmul(left: Tensor, right: Tensor, out: Tensor, start: Tensor | None) -> No
         dtype = torch.bfloat16 if left.dtype == torch.bfloat16 else out.dtype  # it has float32's range
         product = torch.mm(left.to(dtype), right.to(dtype), out=torch.empty_like(out, dtype=dtype))
     out.copy_(product) if start is None else torch.add(start, product, out=out)
+
+
+def descend_coordinates(
+    matrix: Tensor, thresholds: Tensor, x: Tensor, gradient: Tensor, sweeps: int, enough: float
+) -> float:
+    rows, limits, values, slopes = (each.numpy() for each in (matrix, thresholds, x, gradient))
+
+    def add_row(j: int, multiple: float, _: Any) -> None:
+        slopes[:] += multiple * rows[j]
+
+    return sweep_coordinates(add_row, None, len(values), limits, values, slopes, sweeps, enough)
 
 
 def reads_as_is(X: Tensor) -> bool:

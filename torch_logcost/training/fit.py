@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,19 +14,17 @@ import torch.distributed as dist
 from .._arrays import Matrix, Vector
 from .._forks import one_thread_if_forked
 from .._text import counted
-from .curvature.schedule import WORTH_PASSES, Curvature
+from .cross_validation import cross_validate
 from .data.blocks import RowBlocks, resolve_device
 from .data.centring import centred, refuse_tiny_columns
 from .data.collectives import Collectives
-from .data.dataset import Dataset
-from .data.inputs import encode_inputs
+from .data.inputs import Inputs, encode_inputs
+from .data.label_matrix import LabelMatrix, has_many_labels
 from .data.response import Response
-from .objective import Objective
-from .penalties import Ridge
-from .result import ConvergenceWarning, FitResult, conclude
-from .set_aside import Outcome, minimise
+from .path import Paths, Shared, keeps_matrices
+from .problem import Problem
+from .result import ConvergenceWarning, FitResult, combine, conclude
 from .solver import Settings, Status
-from .steps.row_space import RowSpace, suits
 
 MAX_ITER = {"auto": 2000, "gd": 10000}
 FLOAT32_TOL, FLOAT64_TOL = 1e-10, 1e-16
@@ -34,9 +32,12 @@ FLOAT32_TOL, FLOAT64_TOL = 1e-10, 1e-16
 
 def fit(
     X: Matrix,
-    y: Vector,
+    y: Matrix,
     *,
-    l2: float = 0.0,
+    l1: float | Literal["cv"] = 0.0,
+    l2: float | Literal["cv"] = 0.0,
+    standardize: bool = False,
+    folds: int | Vector = 5,
     sample_weight: Vector | None = None,
     bias: bool = True,
     solver: str = "auto",
@@ -47,15 +48,21 @@ def fit(
     progress: bool = False,
     group: "dist.ProcessGroup | None" = None,
 ) -> FitResult:
-    """Minimises J(w, b) + (l2 / 2)·|w|², or warns and says why it could not.
+    """Minimises J(w, b) + l1·Σ|w| + (l2 / 2)·Σw², or warns and says why it could not.
 
     Args:
         X: (m, n): a tensor, a NumPy array (memory-mapped too), a torch or SciPy sparse matrix, or a pandas,
             polars or Arrow frame, whose categories, text and booleans become 0/1 columns.
         y: (m,): fractions in [0, 1], or any two labels, of which the later in sorted order is positive.
-        l2: the penalty, in the user's units; scikit-learn's C is 1 / (l2·m). The bias is never penalised.
+            Or (m, k), dense or sparse, for k labels, each with a cost of its own.
+        l1, l2: the penalties; scikit-learn's C is 1 / (l2·m). The bias is never penalised. One of them may be
+            "cv", for the value with the least J on held-out rows.
+        standardize: penalise each weight times its column's standard deviation. Results stay in the user's units.
+        folds: for "cv", a count of stratified folds, or each row's fold.
         sample_weight: (m,), not negative. Whole numbers equal repeated rows.
-        solver: "auto" is preconditioned L-BFGS, or Newton-CG on wide data; "gd" is preconditioned gradient descent.
+        bias: whether there is an intercept.
+        solver: "auto" is preconditioned L-BFGS, Newton-CG on wide data, or proximal Newton with `l1`;
+            "gd" is preconditioned gradient descent.
         lr: the textbook fixed-step descent from zero on the raw features. It implies "gd".
         max_iter: the most steps; by default 2,000, or 10,000 for gradient descent.
         tol: stop once J is proved to be within tol·J of its minimum; by default 1e-16, or 1e-10 for float32 or
@@ -63,18 +70,36 @@ def fit(
         device: where to compute; by default, where X is. The unit comes back beside X.
         progress: show a progress bar on stderr.
         group: a torch.distributed process group. Each rank passes its own rows, and all get the same result.
+
+    Returns:
+        The fitted unit, with the cost, the status and a message.
+
+    >>> fit([[1], [2], [3], [4], [5], [6]], [0, 0, 1, 0, 1, 1], l1=0.1).status
+    'converged'
     """
     options = _Options(
-        bias=bias, solver=solver, lr=lr, max_iter=max_iter, tol=tol, device=device, progress=progress, group=group
+        standardize=standardize,
+        folds=folds,
+        sample_weight=sample_weight,
+        bias=bias,
+        solver=solver,
+        lr=lr,
+        max_iter=max_iter,
+        tol=tol,
+        device=device,
+        progress=progress,
+        group=group,
     )
-    return _warned_of(_fit_each(X, y, sample_weight, [l2], options))[0]
+    return _warned_of(_fit_each(X, y, [(l1, l2)], options))[0]
 
 
 def fit_path(
     X: Matrix,
-    y: Vector,
-    l2s: Iterable[float],
+    y: Matrix,
+    l2s: Iterable[float] | float | None = None,
     *,
+    l1s: Iterable[float] | float | None = None,
+    standardize: bool = False,
     sample_weight: Vector | None = None,
     bias: bool = True,
     solver: str = "auto",
@@ -84,14 +109,32 @@ def fit_path(
     progress: bool = False,
     group: "dist.ProcessGroup | None" = None,
 ) -> list[FitResult]:
-    """`fit` for each penalty, in the order of `l2s`. The fits share checks, Hessians and starting points."""
+    """`fit` for each penalty, in the order given. The fits share checks, Hessians and starting points.
+
+    `l2s` and `l1s` are each a sequence, or one number for the whole path. Two sequences are taken in pairs.
+    The other arguments are `fit`'s.
+
+    >>> [result.l1 for result in fit_path([[1], [2], [3], [4]], [0, 1, 0, 1], 0.01, l1s=[0.3, 0.1])]
+    [0.3, 0.1]
+    """
     options = _Options(
-        bias=bias, solver=solver, lr=None, max_iter=max_iter, tol=tol, device=device, progress=progress, group=group
+        standardize=standardize,
+        sample_weight=sample_weight,
+        bias=bias,
+        solver=solver,
+        max_iter=max_iter,
+        tol=tol,
+        device=device,
+        progress=progress,
+        group=group,
     )
-    return _warned_of(_fit_each(X, y, sample_weight, list(l2s), options))
+    return _warned_of(_fit_each(X, y, _paired(l1s, l2s), options))
 
 
 class _Options(NamedTuple):
+    standardize: bool = False
+    folds: Any = 5
+    sample_weight: Vector | None = None
     bias: bool = True
     solver: str = "auto"
     lr: float | None = None
@@ -102,11 +145,26 @@ class _Options(NamedTuple):
     group: "dist.ProcessGroup | None" = None
 
 
-def fit_quietly(
-    X: Matrix, y: Vector, *, l2: float = 0.0, sample_weight: Vector | None = None, **options: Any
-) -> FitResult:
+def fit_quietly(X: Matrix, y: Matrix, *, l1: Any = 0.0, l2: Any = 0.0, **options: Any) -> FitResult:
     """`fit`, for callers that report the status in their own way."""
-    return _fit_each(X, y, sample_weight, [l2], _Options(**options))[0]
+    return _fit_each(X, y, [(l1, l2)], _Options(**options))[0]
+
+
+def _paired(l1s: Any, l2s: Any) -> list[tuple[Any, Any]]:
+    if l1s is None and l2s is None:
+        raise ValueError("fit_path needs l2s or l1s")
+    if any(isinstance(each, str) for each in (l1s, l2s)):
+        raise ValueError('l2s and l1s must be numbers; for "cv", use fit')
+    given = [0.0 if each is None else each for each in (l1s, l2s)]
+    given = [list(each) if isinstance(each, Iterable) and getattr(each, "ndim", None) != 0 else each for each in given]
+    lengths = [len(each) for each in given if isinstance(each, list)]
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"l1s has {lengths[0]} penalties and l2s has {lengths[1]}; give as many of each, or one number"
+        )
+    return list(
+        zip(*(each if isinstance(each, list) else [each] * max(lengths, default=1) for each in given), strict=True)
+    )
 
 
 def _warned_of(results: list[FitResult]) -> list[FitResult]:
@@ -114,36 +172,44 @@ def _warned_of(results: list[FitResult]) -> list[FitResult]:
         reasons = "; ".join(f"{name!r} {reason}" for name, reason in unused.items())
         advice = "Drop such a column, or make it a number or a category"
         warnings.warn(f"Left out {counted(len(unused), 'column')}: {reasons}. {advice}.", stacklevel=3)
-    for result in (distinct := {result.l2: result for result in results}).values():
-        if result.status != Status.CONVERGED:
-            penalty = f" for l2 = {result.l2:g}" * (len(distinct) > 1)
+    distinct, said = {(result.l1, result.l2): result for result in results}, set()
+    for result in distinct.values():
+        if result.status != Status.CONVERGED and not (result._by_label and result.message in said):
+            said.add(result.message)
+            penalty = f" for {f'l1 = {result.l1:g}, ' * bool(result.l1)}l2 = {result.l2:g}" * (len(distinct) > 1)
             warnings.warn(
                 f"The fit{penalty} ended as {result.status!r}. {result.message}", ConvergenceWarning, stacklevel=3
             )
     return results
 
 
-def _fit_each(
-    X: Matrix, y: Vector, sample_weight: Vector | None, l2s: list[float], options: _Options
-) -> list[FitResult]:
+def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: _Options) -> list[FitResult]:
+    """`penalties` are pairs of l1 and l2."""
     device = resolve_device(options.device, X)
     ranks = Collectives(options.group, device)
-    inputs = encode_inputs(X, y, sample_weight, ranks)
+    inputs = encode_inputs(X, y, ranks, sample_weight=options.sample_weight, folds=options.folds)
     blocks: RowBlocks
     response: Response
+    matrix: LabelMatrix | None
 
     def prepare() -> dict[str, Any]:
-        nonlocal blocks, response
+        nonlocal blocks, response, matrix
         blocks = RowBlocks(inputs.X, device)
-        response = Response(inputs.y, sample_weight, blocks)
+        matrix = LabelMatrix(inputs.y, blocks.rows) if has_many_labels(inputs.y) else None
+        labels = inputs.y if matrix is None else torch.zeros(blocks.rows, dtype=torch.bool, device="cpu")
+        response = Response(labels, options.sample_weight, blocks)
+        settings = _settings(options, blocks.is_rounded)
         return {
             "number of columns": blocks.columns,
+            "number of labels": matrix and matrix.count,
             "dtype of X": blocks.dtype,
             "sparseness of X": blocks.is_sparse,
             "kind of device": device.type,
             "bias": bool(options.bias),
-            "l2": [_number("l2", l2) for l2 in l2s],
-            "settings": _settings(options, blocks.is_rounded),
+            "standardize": bool(options.standardize),
+            "number of folds": options.folds if isinstance(options.folds, Integral) else None,
+            "pair of l1 and l2": [_checked_pair(*pair, settings) for pair in penalties],
+            "settings": settings,
         }
 
     # Overflow in a trial step is an outcome that the solver reads, not a fault to warn of.
@@ -151,32 +217,60 @@ def _fit_each(
         torch.no_grad(),
         np.errstate(all="ignore"),
         one_thread_if_forked(),
-        _progress_bar(options.progress and ranks.rank == 0) as report,
+        _progress_bar(options.progress and ranks.rank == 0) as (report, announce),
     ):
         agreed = _agreed(ranks.all_gather(prepare))
-        outcomes = _solve(centred(blocks, response, ranks, agreed["bias"]), agreed["settings"], agreed["l2"], report)
-        results = {penalty.l2: conclude(outcome, inputs) for penalty, outcome in outcomes}
-    return [results[l2] for l2 in agreed["l2"]]
+        data = centred(blocks, response, ranks, agreed["bias"], is_one_label=matrix is None)
+        problem = Problem(data, matrix, agreed["settings"], agreed["standardize"], report, announce)
+        pairs, validation = agreed["pair of l1 and l2"], None
+        if pairs and "cv" in pairs[0]:
+            validation = cross_validate(problem, options.folds, *pairs[0])
+            pairs = [tuple(validation.best if each == "cv" else each for each in pairs[0])]
+        results = _solve(problem, pairs, inputs)
+        for result in results.values():
+            result.validation = validation
+    return [results[pair] for pair in pairs]
 
 
-def _solve(
-    data: Dataset, settings: Settings, l2s: list[float], report: Callable[[float], object]
-) -> Iterator[tuple[Ridge, Outcome]]:
-    """From the largest penalty down, each starting where the last one ended."""
-    if 0 in l2s:
-        refuse_tiny_columns(data)
-    bias, share = 0.0, min(data.response.positive_share, 1 - 2.0**-53)
-    if data.layout.has_bias and settings.lr is None:
-        bias = math.log(share / (1 - share))
-    curvature, before = Curvature(data), Ridge()
-    point = Objective(data, before).evaluate(data.layout.join(np.zeros(data.layout.columns), bias))
-    is_wide = settings.solver == "auto" and any(l2s) and suits(data) and curvature.matrix_price() > WORTH_PASSES
-    row_space = RowSpace(data) if is_wide else None
-    for penalty in map(Ridge, sorted(set(l2s), reverse=True)):
-        objective = Objective(data, penalty)
-        outcome = minimise(objective, curvature, settings, objective.repriced(point, before), report, row_space)
-        yield penalty, outcome
-        point, before = outcome.point, penalty
+def _solve(problem: Problem, pairs: list[Any], inputs: Inputs) -> dict[Any, FitResult]:
+    """A group of labels at a time, from the largest penalty down."""
+    if (0, 0) in pairs or problem.standardize:
+        refuse_tiny_columns(problem.data)
+    shared = Shared(problem.data, problem.label_count, problem.standardize)
+    found: dict[Any, list[FitResult]] = {pair: [] for pair in sorted(pairs, reverse=True)}
+    for labels in problem.groups():
+        paths = Paths(shared, labels, problem.settings, problem.report)
+        is_one_lasso = len(found) == problem.label_count == 1 and pairs[0][0]
+        strongest = paths.each[0].strongest_l1(shared.penalty(*pairs[0])) if is_one_lasso else 0.0
+        for number, (pair, results) in enumerate(found.items(), 1):
+            problem.announce(f"Penalty {number} of {len(found)}" if len(found) > 1 else "Minimising J")
+            forget = number == len(found) or not keeps_matrices(problem.data, len(labels))
+            for outcome in paths.solve(pair[0], pair[1], forget):
+                results.append(conclude(outcome, inputs))
+                results[-1]._strongest_l1 = strongest
+                if problem.label_matrix is not None:
+                    problem.announce(f"Label {len(results)} of {problem.label_count}")
+    return {pair: results[0] if problem.label_matrix is None else combine(results) for pair, results in found.items()}
+
+
+def _checked_pair(l1: Any, l2: Any, settings: Settings) -> tuple[Any, Any]:
+    pair = _penalty("l1", l1), _penalty("l2", l2)
+    if pair == ("cv", "cv"):
+        raise ValueError('l1 and l2 cannot both be "cv"; give one of them a number')
+    other = 'solver="gd"' if settings.lr is None else "lr"
+    if pair[0] and settings.solver == "gd":
+        raise ValueError(f"l1 cannot be used with {other}, since gradient descent gives no exact zeros; leave that out")
+    if "cv" in pair and settings.lr is not None:
+        raise ValueError('l2="cv" cannot be used with lr, since no one rate suits every penalty; leave lr out')
+    return pair
+
+
+def _penalty(name: str, value: Any) -> float | str:
+    if isinstance(value, str) and value.isalpha():
+        if value != "cv":
+            raise ValueError(f'{name} must be a number or "cv", but is {value!r}')
+        return value
+    return _number(name, value)
 
 
 def _number(name: str, value: Any) -> float:
@@ -209,11 +303,15 @@ def _agreed(ranks: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _progress_bar(shown: bool) -> Iterator[Callable[[float], object]]:
+def _progress_bar(shown: bool) -> Iterator[tuple[Callable[[float], object], Callable[[str], object]]]:
+    """Gives what to tell of each step's cost, and of each stage."""
     if not shown:
-        yield lambda cost: None
+        yield lambda cost: None, lambda stage: None
         return
     from tqdm import tqdm
 
     with tqdm(desc="Minimising J", unit=" steps") as bar:
-        yield lambda cost: (bar.set_postfix_str(f"J = {cost:.9f}", refresh=False), bar.update())
+        yield (
+            lambda cost: (bar.set_postfix_str(f"J = {cost:.9f}", refresh=False), bar.update()),
+            lambda stage: (bar.set_description(stage, refresh=False), bar.update(0)),
+        )

@@ -32,6 +32,12 @@ class Inference(_Statistics):
     names: Sequence[str] = ()
     level: float | None = None  # of the intervals
 
+    def only(self, rows: list[int]) -> "Inference":
+        """These rows of the table."""
+        part = Inference(*(values[rows] for values in self))
+        vars(part).update(vars(self), names=[self.names[row] for row in rows])
+        return part
+
     def __repr__(self) -> str:
         def shown(value: float, digits: int) -> str:
             return "-" if math.isnan(value) else f"{value:.{digits}g}"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .data.blocks import VIEW_ROWS
 from .data.dataset import Block, Dataset
-from .penalties import Ridge
+from .penalties import Penalty
 
 COST_NOISE = 1e-11  # as a share of the cost; a smaller change may be rounding
 
@@ -16,30 +16,32 @@ COST_NOISE = 1e-11  # as a share of the cost; a smaller change may be rounding
 class Point(NamedTuple):
     theta: np.ndarray
     cost: float
-    gradient: np.ndarray
+    gradient: np.ndarray  # of all but an L1 term
 
 
 class Objective(NamedTuple):
     data: Dataset
-    penalty: Ridge
+    penalty: Penalty
 
     def evaluate(self, theta: np.ndarray) -> Point:
         data, response = self.data, self.data.response
 
-        def sums(rows: slice, X: Tensor) -> np.ndarray:
-            total, gradient = data.design.loss_sums(X, response.labels(rows), response.weights(rows), theta)
-            return np.append(gradient, total)
-
-        means = data.add_up((sums(*block) for block in data.blocks(VIEW_ROWS)), data.layout.size + 1)
+        sums = (
+            data.design.loss_sums(X, response.labels(rows), response.weights(rows), theta)
+            for rows, X in data.blocks(VIEW_ROWS)
+        )
+        means = data.add_up(sums, data.layout.size + 1)
         means /= response.weight_sum
         gradient, cost = means[:-1], float(means[-1])
         return Point(theta, cost + self.penalty.value(theta), self.penalty.add_gradient(theta, gradient))
 
-    def repriced(self, point: Point, before: Ridge) -> Point:
+    def repriced(self, point: Point, before: Penalty) -> Point:
         """A point that was evaluated under another penalty. It takes no pass over the data."""
-        change = Ridge(self.penalty.l2 - before.l2)
-        gradient = change.add_gradient(point.theta, point.gradient.copy())
-        return Point(point.theta, point.cost + change.value(point.theta), gradient)
+        if before is self.penalty:
+            return point
+        theta, gradient = point.theta, before.add_gradient(-point.theta, point.gradient.copy())
+        cost = point.cost + (self.penalty.value(theta) - before.value(theta))
+        return Point(theta, cost, self.penalty.add_gradient(theta, gradient))
 
     def residuals(self, block: Block, theta: np.ndarray) -> Tensor:
         """Each row's |ŷ − y|, times its share of the weight."""

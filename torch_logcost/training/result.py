@@ -1,8 +1,9 @@
 """What a fit gives back, in the user's units and words."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from .._forks import one_thread_if_forked
 from ..modules import LogisticUnit
 from .data.dataset import Dataset
 from .data.inputs import Inputs
-from .data.layout import Layout
+from .data.layout import Layout, dot
 from .diagnostics.covariance import Optimum, standard_errors
 from .diagnostics.rank import shortest_equivalent, support
 from .diagnostics.separation import enough_to_split
@@ -20,6 +21,8 @@ from .set_aside import Outcome
 from .solver import Status
 
 NAMES_SHOWN = 12
+BEST_TO_WORST = [Status.CONVERGED, Status.SEPARATED, Status.MAX_ITER, Status.STALLED, Status.DIVERGED]
+ONE_CLASS = "The label has only one class, so its bias has no finite best value."
 FLOAT32_LOGIT_ERROR = 3e-5  # costs about 1e-10 in J
 
 
@@ -27,9 +30,25 @@ class ConvergenceWarning(UserWarning):
     """A fit ended with a status other than "converged"."""
 
 
+class Validation(NamedTuple):
+    """The cross-validation curve, from the strongest penalty down."""
+
+    name: str  # "l1" or "l2"
+    penalties: np.ndarray
+    costs: np.ndarray  # J on the held-out rows
+    std_errors: np.ndarray  # of those, from their spread over the folds
+
+    @property
+    def best(self) -> float:
+        return float(self.penalties[self.costs.argmin()])
+
+
 @dataclass(repr=False, eq=False)
 class FitResult:
-    """`cost` includes the penalty. `history` holds it at the start and after each of the `iterations` steps."""
+    """`cost` includes the penalty. `history` holds it at the start and after each of the `iterations` steps.
+
+    With k labels the costs are means over the labels, `status` is the worst, and the rest of the report covers all.
+    """
 
     unit: LogisticUnit
     cost: float
@@ -48,6 +67,19 @@ class FitResult:
     _unused: dict[str, str] | None = None
     _infinite: np.ndarray | None = None  # ±1 for the estimates that run away
     _was_sparse: bool = False
+    l1: float = 0.0
+    validation: Validation | None = None
+    _strongest_l1: float = 0.0  # the least that keeps every weight at 0, for a lasso on its own
+    _by_label: "list[FitResult] | None" = None
+
+    @property
+    def by_label(self) -> "list[FitResult]":
+        """Each label's own result."""
+        return self._by_label or [self]
+
+    @property
+    def statuses(self) -> list[Status]:
+        return [result.status for result in self.by_label]
 
     @property
     def unused_columns(self) -> dict[str, str]:
@@ -66,8 +98,7 @@ class FitResult:
 
     def _name(self, columns: list[int]) -> str:
         names = [str(j if self.column_names is None else self.column_names[j]) for j in columns[:NAMES_SHOWN]]
-        more = f" and {len(columns) - NAMES_SHOWN:,} more" if len(columns) > NAMES_SHOWN else ""
-        return f"column{'s' * (len(columns) > 1)} {', '.join(names)}{more}"
+        return _listed("column", names, len(columns))
 
     def inference(self, level: float = 0.95) -> Inference:
         """Standard errors, z and p values and `level` intervals. Sample weights count as repeated rows.
@@ -100,6 +131,8 @@ class FitResult:
         return vars(self) | {"_optimum": "a copied or pickled result does not keep the data"}
 
     def __repr__(self) -> str:
+        if self._by_label:
+            return f"{self.status} for {len(self._by_label):,} labels, mean J = {self.cost:.9g}\n{self.message}"
         weights = ", ".join(f"{value:.6g}" for value in self._estimates[:-1][:NAMES_SHOWN])
         weights += ", ..." * (self.unit.in_features > NAMES_SHOWN)
         bias = "" if self.unit.bias is None else f", b = {self._estimates[-1]:.6g}"
@@ -109,7 +142,7 @@ class FitResult:
 
 
 def conclude(outcome: Outcome, inputs: Inputs) -> FitResult:
-    (data, penalty), null, theta = outcome.first.objective, outcome.first.null_space, outcome.point.theta
+    (data, penalty), null, theta = outcome.objective, outcome.null_space, outcome.point.theta
     constant, dependent = np.flatnonzero(~data.is_variable), np.empty(0, int)
     if null is not None:
         dependent = null.involved(data)
@@ -119,7 +152,7 @@ def conclude(outcome: Outcome, inputs: Inputs) -> FitResult:
     optimum: Optimum | str = f"the fit{' of the other rows' * is_partial} ended as {outcome.ending}"
     if penalty.biases_estimates:
         optimum = "a penalty biases the coefficients"
-    elif outcome.ending == Status.CONVERGED:
+    elif outcome.ending == Status.CONVERGED and outcome.last is not None:
         last, undetermined = outcome.last, np.concatenate([constant, separating, dependent])
         optimum = Optimum(last.objective, last.state.point, last.curvature.free, undetermined)
     unit, schema, infinite = _unit(data, estimates), inputs.schema, np.zeros_like(estimates)
@@ -139,15 +172,58 @@ def conclude(outcome: Outcome, inputs: Inputs) -> FitResult:
         _optimum=optimum,
         column_names=schema.feature_names if schema and schema.positions is None else None,
         _unused=inputs.unused,
-        _infinite=infinite * np.sign(estimates),
+        _infinite=infinite * np.sign(estimates) if len(separating) else None,
         _was_sparse=data.X.is_sparse,
+        l1=penalty.l1,
     )
+
+
+def combine(results: list[FitResult]) -> FitResult:
+    """One result for many labels."""
+    first, steps = results[0], max(result.iterations for result in results)
+    with torch.inference_mode(False):
+        parameters = zip(*(result.unit.parameters() for result in results), strict=True)
+        unit = LogisticUnit.from_parameters(*(torch.stack(each).detach() for each in parameters))
+    histories = [result.history + result.history[-1:] * (steps - result.iterations) for result in results]
+    return replace(
+        first,
+        unit=unit if first.unit.schema is None else unit.with_schema(first.unit.schema),
+        cost=float(np.mean([result.cost for result in results])),
+        status=max((result.status for result in results), key=BEST_TO_WORST.index),
+        iterations=steps,
+        history=np.mean(histories, 0).tolist(),
+        separating_columns=sorted({column for result in results for column in result.separating_columns}),
+        dependent_columns=sorted({column for result in results for column in result.dependent_columns}),
+        _reason=_reasons(results),
+        _estimates=np.array([result._estimates for result in results]),
+        _optimum="each label has its own, from result.by_label[j].inference()",
+        _infinite=None,
+        _by_label=results,
+    )
+
+
+def _reasons(results: list[FitResult]) -> str:
+    failed: dict[str, list[int]] = {}
+    for label, result in enumerate(results):
+        if result.status != Status.CONVERGED:
+            failed.setdefault("only one class" if result._reason == ONE_CLASS else result.status, []).append(label)
+    if not failed:
+        return "Each label's J is at its minimum."
+    groups = "; ".join(
+        f"{_listed('label', list(map(str, labels[:NAMES_SHOWN])), len(labels))} ({what})"
+        for what, labels in failed.items()
+    )
+    return f"Not at a minimum: {groups}. Any others are. result.by_label[j].message says more."
+
+
+def _listed(noun: str, names: list[str], count: int) -> str:
+    return f"{noun}{'s' * (count > 1)} {', '.join(names)}{f' and {count - len(names):,} more' * (count > len(names))}"
 
 
 def _separating(outcome: Outcome, dependent: np.ndarray) -> np.ndarray:
     """The parameters that the separating directions change, and those that only separated rows held."""
-    data, rest = outcome.first.objective.data, outcome.last
-    if not outcome.separations:
+    data, rest = outcome.objective.data, outcome.last
+    if not outcome.separations or rest is None:
         return np.empty(0, int)
     if outcome.ending == Status.SEPARATED:
         return enough_to_split(data, outcome.point.theta)
@@ -161,7 +237,7 @@ def _running_away(outcome: Outcome, separating: np.ndarray) -> np.ndarray:
     """Those of the separating parameters that the result has followed outwards. The others are merely undetermined."""
     if not outcome.separations or outcome.ending == Status.SEPARATED:
         return separating
-    return support(outcome.first.objective.data, np.array([found.direction for found in outcome.separations]))
+    return support(outcome.objective.data, np.array([found.direction for found in outcome.separations]))
 
 
 def _unit(data: Dataset, estimates: np.ndarray) -> LogisticUnit:
@@ -169,8 +245,8 @@ def _unit(data: Dataset, estimates: np.ndarray) -> LogisticUnit:
     layout, home = data.layout, data.X.home
     is_single = home.type not in ("cpu", "cuda")
     if data.X.is_rounded:
-        terms = layout.weights(estimates) * (np.abs(data.design.shift) + np.sqrt(layout.weights(data.mean_square)))
-        is_single |= bool(2.0**-24 * np.sqrt(np.square(terms).sum()) < FLOAT32_LOGIT_ERROR)
+        terms = layout.weights(estimates) * data.raw_size
+        is_single |= 2.0**-24 * math.sqrt(dot(terms, terms)) < FLOAT32_LOGIT_ERROR
     with torch.inference_mode(False):
         weight, bias = (
             torch.tensor(part(estimates), dtype=torch.float32 if is_single else torch.float64, device=home)
@@ -193,8 +269,10 @@ def _reason(outcome: Outcome) -> str:
 
 
 def _ending(outcome: Outcome) -> str:
-    settings, gap = outcome.settings, outcome.last.state.gap
+    settings, gap = outcome.settings, outcome.gap
     match outcome.ending:
+        case Status.SEPARATED:
+            return ONE_CLASS
         case Status.DIVERGED:
             return (
                 f"J rose instead of falling: the learning rate lr = {settings.lr:g} is too large. "

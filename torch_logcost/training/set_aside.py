@@ -16,6 +16,7 @@ from .curvature.preconditioners import Diagonal
 from .curvature.schedule import WORTH_PASSES, Curvature
 from .data.dataset import Block, Dataset, RowSet
 from .diagnostics import separation
+from .diagnostics.rank import NullSpace
 from .diagnostics.separation import Separation
 from .objective import Objective, Point
 from .solver import ROUNDING_GAP, Doubt, Settings, Solver, Status
@@ -36,14 +37,16 @@ class _Leap(Enum):
 
 @dataclass
 class Outcome:
-    """`first` solved all rows, and `last` those that were left after each of the `separations`."""
+    """`last` solved the rows that were left after each of the `separations`. A label of one class has no solver."""
 
+    objective: Objective
     settings: Settings
-    first: Solver
-    last: Solver
     ending: Status  # of the last solver
     point: Point
     history: list[float]
+    gap: float = math.inf
+    null_space: NullSpace | None = None  # of all rows
+    last: Solver | None = None
     separations: list[Separation] = field(default_factory=list)
 
     @property
@@ -57,7 +60,7 @@ def minimise(
     settings: Settings,
     start: Point,
     report: Callable[[float], object],
-    row_space: RowSpace | None,
+    row_space: RowSpace | None = None,
 ) -> Outcome:
     history, share = [start.cost], 1.0
 
@@ -68,7 +71,7 @@ def minimise(
     def remaining() -> Settings:
         return settings._replace(max_iter=settings.max_iter - len(history) + 1)
 
-    if row_space is not None and objective.penalty.guarantees_minimum:
+    if row_space is not None:
         start = row_space.approach(objective, start, settings.tol, settings.max_iter, record)
     first = solver = Solver(objective, curvature, remaining(), start, record)
     stages: list[tuple[Dataset, Separation]] = []
@@ -90,7 +93,8 @@ def minimise(
             theta = theta if found.direction is theta else found.followed(data, theta)
         point = objective.evaluate(theta)
         history[max(len(history) - 1, 1) :] = [point.cost]
-    return Outcome(settings, first, solver, ending, point, history, [found for _, found in stages])
+    separations = [found for _, found in stages]
+    return Outcome(objective, settings, ending, point, history, solver.state.gap, first.null_space, solver, separations)
 
 
 def _run(solver: Solver) -> Status | Separation:
@@ -155,7 +159,9 @@ def _leap(solver: Solver, suspects: RowSet) -> _Leap:
             break
         share = others.response.weight_sum / data.response.weight_sum
         rest = Objective(others, objective.penalty.scaled(1 / share))
-        inner = Solver(rest, Curvature(others), solver.settings, rest.evaluate(state.point.theta), lambda cost: None)
+        inner = Solver(
+            rest, solver.curvature.of(others), solver.settings, rest.evaluate(state.point.theta), lambda cost: None
+        )
         while isinstance(verdict := inner.run(), Doubt) and not verdict.after_proof and inner.state.steps < LEAP_STEPS:
             pass
         point, tolerated = objective.evaluate(inner.state.point.theta), share * inner.tolerated_gap()

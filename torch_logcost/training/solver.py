@@ -10,14 +10,15 @@ import numpy as np
 
 from .curvature.preconditioners import Diagonal
 from .curvature.schedule import Curvature
-from .data.layout import dot
-from .diagnostics.certificate import NEAR_MISS, SETTLED_MOVE, certify
+from .diagnostics.certificate import NEAR_MISS, SETTLED_MOVE, by_penalty, certify
+from .diagnostics.lasso_gap import certify_lasso
 from .diagnostics.rank import CANCELS, CANCELS_IN_FLOAT32, NullSpace, null_space
 from .objective import Objective, Point
 from .state import State
 from .steps.fixed_step import FixedStep
 from .steps.lbfgs import GradientDescent, Lbfgs
 from .steps.newton_cg import NewtonCG
+from .steps.proximal_newton import ProximalNewton
 from .steps.rule import StepRule
 
 # Gaps, as shares of the cost.
@@ -73,14 +74,27 @@ class Solver:
     ) -> None:
         self.objective, self.curvature, self.settings, self._report = objective, curvature, settings, report
         self.state = State(point, history=[point.cost], lowest=point)
-        self.null_space = self._begin()
-        self._restart()
+        self.null_space: NullSpace | None = None
+        self._has_begun = False
 
     def run(self) -> Status | Doubt:
+        # A start that is good enough needs no preconditioner.
+        if not self._has_begun and (proof := by_penalty(self.objective, self.state.point, self.tolerated_gap(), 1)):
+            self.state.gap = proof.gap
+            return Status.CONVERGED
+        self._begin_once()
         while (verdict := self._check_divergence() or self._prove() or self._doubt() or self._check_steps()) is None:
             self._renew_preconditioner()
             self._step()
         return verdict
+
+    def approach(self, height: float) -> Point:
+        """Steps until the estimate is below `height`, with no verdict."""
+        self._begin_once()
+        while self.state.estimate > height and not (self._check_steps() or self.state.idle_steps):
+            self._renew_preconditioner()
+            self._step()
+        return self.state.point
 
     def jump_to(self, point: Point) -> None:
         """Goes on from a lower point that was found some other way."""
@@ -95,8 +109,15 @@ class Solver:
 
     def tolerated_gap(self) -> float:
         preconditioner = self.curvature.preconditioner
-        rounding = min(ROUNDING_GAP, NOISE_MARGIN * preconditioner.looseness * preconditioner.noise)
+        rounding = (
+            min(ROUNDING_GAP, NOISE_MARGIN * preconditioner.looseness * preconditioner.noise) if self._has_begun else 0
+        )
         return (max(self.settings.tol, LEAST_TOL) + rounding) * self.state.point.cost + sys.float_info.min
+
+    def _begin_once(self) -> None:
+        if not self._has_begun:
+            self.null_space, self._has_begun = self._begin(), True
+            self._restart()
 
     def _begin(self) -> NullSpace | None:
         """Builds the first preconditioner. Where the minimum may not be unique, it holds dependent columns fixed."""
@@ -112,6 +133,8 @@ class Solver:
     def _choose_rule(self) -> StepRule:
         if self.settings.lr is not None:
             return FixedStep(self.objective, self.curvature, self.settings.lr)
+        if not self.objective.penalty.is_smooth:
+            return ProximalNewton(self.objective, self.curvature)
         if self.settings.solver == "gd" and not self.state.is_careful:
             return GradientDescent(self.objective, self.curvature)
         data = self.objective.data
@@ -133,9 +156,9 @@ class Solver:
         self._restart()
 
     def _estimate(self) -> None:
-        state = self.state
-        state.newton_step = -self.curvature.preconditioner.solve(state.point.gradient)
-        before, state.estimate = state.estimate, abs(dot(state.point.gradient, state.newton_step)) / 2
+        state, preconditioner = self.state, self.curvature.preconditioner
+        state.newton_step = preconditioner.newton_step(state.point)
+        before, state.estimate = state.estimate, abs(preconditioner.fall(state.point, state.newton_step)) / 2
         state.rate_before, state.rate = state.rate, state.estimate / before if before else 1.0
         state.goal = self.tolerated_gap() / (MARGIN * state.looseness)
 
@@ -173,7 +196,8 @@ class Solver:
         is_stuck = state.idle_steps >= self._rule.patience
         if state.estimate > state.goal and not (is_stuck or state.is_careful):
             return None
-        state.gap, state.exact_step, largest_move = certify(self.objective, self.curvature, state.point, tolerated)
+        prove = certify if self.objective.penalty.is_smooth else certify_lasso
+        state.gap, state.exact_step, largest_move = prove(self.objective, self.curvature, state.point, tolerated)
         unsettled = largest_move / max(SETTLED_MOVE, MOVE_PER_ROOT_TOL * math.sqrt(tol))
         shortfall = max(state.gap / tolerated, unsettled**2)
         is_at_rounding = is_stuck and state.is_careful and state.gap <= max(ROUNDING_GAP, tol) * state.point.cost

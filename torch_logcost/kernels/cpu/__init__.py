@@ -2,6 +2,7 @@
 
 from numba import config
 
+from .coordinates import descend_coordinates
 from .elementwise import add_up, elementwise, rescale
 from .few_labels import few_labels
 from .gram import add_sparse_gram, gram
@@ -13,6 +14,7 @@ from .sparse_checks import reads_as_is
 __all__ = [
     "add_sparse_gram",
     "add_up",
+    "descend_coordinates",
     "elementwise",
     "few_labels",
     "gram",

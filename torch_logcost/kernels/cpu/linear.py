@@ -165,11 +165,11 @@ def _prefetches_to_l1(X: Tensor) -> bool:
     if _hint.value is None and X.layout is torch.strided and X.nbytes >= LEAST_TIMED_BYTES:
         part = X[: max(1, len(X) * MOST_TIMED_BYTES // X.nbytes)]
         (matrix, entries, block_rows), (m, n) = describe(part), part.shape  # type: ignore[misc]
-        zeros = X.new_zeros(max(m, n), dtype=torch.float64)
+        zeros, weight = X.new_zeros(n, dtype=torch.float64), X.new_zeros(m, dtype=torch.bool)
 
         def run(to_l1: bool) -> None:
             tasks, plan = _split(m, n, entries, block_rows, to_l1)
-            _normal_product(tasks, plan, matrix, zeros, zeros, 0.0, zeros, None, zeros.new_empty(tasks * (n + 1)))
+            _normal_product(tasks, plan, matrix, weight, zeros, 0.0, zeros, None, zeros.new_empty(tasks * (n + 1)))
 
         _hint.time(run)
     return bool(_hint.value)

@@ -5,13 +5,24 @@ import shutil
 
 import torch
 
-from ..torch_ops import add_sparse_gram, add_up, few_labels, gram, matmul, normal_product, product, reads_as_is
+from ..torch_ops import (
+    add_sparse_gram,
+    add_up,
+    descend_coordinates,
+    few_labels,
+    gram,
+    matmul,
+    normal_product,
+    product,
+    reads_as_is,
+)
 from .elementwise import elementwise, rescale
 from .linear import linear
 
 __all__ = [
     "add_sparse_gram",
     "add_up",
+    "descend_coordinates",
     "elementwise",
     "few_labels",
     "gram",

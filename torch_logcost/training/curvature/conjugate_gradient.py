@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..data.layout import dot
-from ..penalties import Ridge
+from ..penalties import Penalty
 from .hessian import Hessian
 
 LEAST_CURVATURE = 1e-20  # along a flatter direction it would chase rounding errors through the null space
@@ -22,7 +22,7 @@ class Iterate(NamedTuple):
 
 
 def conjugate_gradient(
-    hessian: Hessian, penalty: Ridge, precondition: Callable[[np.ndarray], np.ndarray], gradient: np.ndarray
+    hessian: Hessian, penalty: Penalty, precondition: Callable[[np.ndarray], np.ndarray], gradient: np.ndarray
 ) -> Iterator[Iterate]:
     """Steps that approach −H⁻¹·gradient, from 0, for a pass each. It ends only if it can go no further."""
     step, residual = np.zeros_like(gradient), gradient.copy()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..penalties import Ridge
+from ..penalties import Penalty
 from .factor import RESOLVED, Factor, pivoted_cholesky
 from .hessian import Hessian
 
@@ -45,7 +45,7 @@ class Gram:
             self._data.design.add_sparse_gram(X, weights, 1 / self._units, places, gram)
         return gram
 
-    def _with_unit_diagonal(self, penalty: Ridge) -> tuple[Tensor, np.ndarray]:
+    def _with_unit_diagonal(self, penalty: Penalty) -> tuple[Tensor, np.ndarray]:
         """The matrix plus the penalty's, divided on both sides by a scale; and that scale in θ's units."""
         units = self._units[self.free]
         diagonal = self._matrix.diagonal() + penalty.curvature(self._data.layout)[self.free] / units**2
@@ -55,14 +55,21 @@ class Gram:
         np.fill_diagonal(unit.numpy(), diagonal > 0)
         return unit, scale * units
 
+    def symmetric(self, penalty: Penalty) -> tuple[Tensor, np.ndarray]:
+        """The whole matrix plus the penalty's, with a unit diagonal; and the scale that was divided out."""
+        if self._matrix.diagonal().min(initial=1) < LEAST_FLOAT32_DIAGONAL:
+            self._widen()
+        unit, scale = self._with_unit_diagonal(penalty)
+        return unit.triu().add_(unit.triu_(1).T).contiguous(), scale
+
     def _widen(self) -> None:
         if self.is_single:
             self._matrix = self._multiply(torch.float64)
 
-    def factor(self, penalty: Ridge) -> Factor:
+    def factor(self, penalty: Penalty) -> Factor:
         return self.cholesky(penalty) or self.rank_revealing(penalty)
 
-    def cholesky(self, penalty: Ridge) -> Factor | None:
+    def cholesky(self, penalty: Penalty) -> Factor | None:
         """None if the matrix is too near singular to be trusted."""
         if self._matrix.diagonal().min(initial=1) < LEAST_FLOAT32_DIAGONAL:
             self._widen()
@@ -77,7 +84,7 @@ class Gram:
         self._widen()
         return self.cholesky(penalty)
 
-    def rank_revealing(self, penalty: Ridge) -> Factor:
+    def rank_revealing(self, penalty: Penalty) -> Factor:
         """A pivoted factor that is right down to singular values of `RESOLVED`.
 
         Forming the Gram matrix squared the condition number. So the columns with weak pivots are replaced by what
@@ -100,7 +107,7 @@ class Gram:
         order = np.concatenate([order[:strong], order[strong:][weak_order]])
         return Factor(data, self.free[order], scale[order], R)
 
-    def _project(self, vectors: np.ndarray, penalty: Ridge) -> tuple[np.ndarray, np.ndarray]:
+    def _project(self, vectors: np.ndarray, penalty: Penalty) -> tuple[np.ndarray, np.ndarray]:
         """V·H and V·H·Vᵀ, each straight from the rows."""
         data = self._data
         products, inner = np.zeros_like(vectors), np.zeros((len(vectors),) * 2)

@@ -1,10 +1,13 @@
 """Approximate inverses of the Hessian: from a factor of it, or from its diagonal."""
 
+from typing import Any
+
 import numpy as np
 
 from ..data.dataset import Dataset
 from ..data.layout import dot
-from ..penalties import Ridge
+from ..objective import Point
+from ..penalties import Penalty
 from .factor import RESOLVED, Factor
 from .gram import Gram
 
@@ -13,7 +16,18 @@ FLAT_LOOSENESS = 5.0  # rows that have lost curvature since then must move furth
 SCALE_SPREAD = 256.0
 
 
-class Factored:
+class _Linear:
+    solve: Any
+
+    def newton_step(self, point: Point) -> np.ndarray:
+        return -self.solve(point.gradient)
+
+    def fall(self, point: Point, step: np.ndarray) -> float:
+        """What the step gains, to first order."""
+        return -dot(point.gradient, step)
+
+
+class Factored(_Linear):
     """The exact inverse of a sample's Hessian."""
 
     def __init__(self, gram: Gram, factor: Factor, is_flat: bool = False) -> None:
@@ -26,13 +40,15 @@ class Factored:
         self.looseness = (FLAT_LOOSENESS if is_flat else 1) / gram.hessian.sample.share
 
 
-class Diagonal:
+class Diagonal(_Linear):
     """Centres and scales each column by its curvature-weighted moments (Jacobi). It takes O(n) memory."""
 
     noise = EPSILON**2
     looseness = 1.0
 
-    def __init__(self, data: Dataset, first: np.ndarray, second: np.ndarray, penalty: Ridge, free: np.ndarray) -> None:
+    def __init__(
+        self, data: Dataset, first: np.ndarray, second: np.ndarray, penalty: Penalty, free: np.ndarray
+    ) -> None:
         layout = self._layout = data.layout
         total = float(layout.bias(second))
         has_bias = total > 0 and len(free) > 0 and free[-1] == layout.bias_index
@@ -40,8 +56,8 @@ class Diagonal:
         self._centre = first / total if has_bias else np.zeros_like(first)
         diagonal = second - self._centre * first
         # A column that is constant where rows curve must not have its rounding errors blown up.
-        diagonal = np.where(diagonal > 1e-12 * second, diagonal, second) + penalty.l2
-        if penalty.guarantees_minimum and layout.columns > data.rows:
+        diagonal = np.where(diagonal > 1e-12 * second, diagonal, second) + penalty.ridge
+        if penalty.is_round and layout.columns > data.rows:
             # Columns of one scale keep the steps in the span of the rows, where the optimum lies.
             typical = np.median(diagonal[:: 1 + len(diagonal) // 1024])
             diagonal = np.clip(typical, diagonal / SCALE_SPREAD, diagonal * SCALE_SPREAD)
@@ -58,6 +74,3 @@ class Diagonal:
         weights *= layout.weights(self._inverse)
         layout.bias(step)[...] = in_bias * layout.bias(self._inverse) - dot(self._centre, weights)
         return step
-
-
-Preconditioner = Factored | Diagonal

@@ -24,9 +24,9 @@ class Chunk(NamedTuple):
     weights: Tensor  # that they stand for; about 1 in all, over all chunks and ranks
 
 
-def usual_size(data: Dataset) -> float:
+def usual_size(data: Dataset, parameters: int | None = None) -> float:
     """Narrow data affords more rows a column, up to where the Hessian would cost about a pass."""
-    return max(ROWS_PER_COLUMN * int(data.is_variable.sum()), 2048, min(data.rows / 18, 2**14))
+    return max(ROWS_PER_COLUMN * (parameters or int(data.is_variable.sum())), 2048, min(data.rows / 18, 2**14))
 
 
 class Sample:
@@ -53,7 +53,7 @@ class Sample:
         data, rows = self.data, block.rows.stop - block.rows.start
         count = int(self.share * rows) + 1
         if theta is None:
-            chosen = (_marks(count) * (rows / count)).long().add_(block.rows.start)
+            chosen = evenly_spread(rows, count).add_(block.rows.start)
             shares = data.response.shares(chosen)
             return chosen, shares, shares * (rows / count)
         shares = data.response.shares(block.rows)
@@ -74,6 +74,10 @@ class Sample:
             for block in self.data.blocks():
                 shares = self.data.response.shares(block.rows)
                 yield Chunk(block.rows, block.X, shares, shares)
+
+
+def evenly_spread(rows: int, count: int) -> Tensor:
+    return (_marks(count) * (rows / count)).long()
 
 
 @functools.lru_cache(4)

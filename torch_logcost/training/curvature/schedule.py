@@ -1,14 +1,16 @@
 """Decides which preconditioner the solver gets, and what a new one costs."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..penalties import Ridge
+from ..penalties import Penalty
 from .gram import Gram
 from .hessian import Hessian
-from .preconditioners import Diagonal, Factored, Preconditioner
+from .preconditioners import Diagonal, Factored
+from .proximal import ProximalByGram, ProximalByRows
 from .sample import Sample, usual_size
 
 MAX_MATRIX_COLUMNS = 8192
@@ -16,12 +18,17 @@ WORTH_PASSES = 40  # about what a factor saves over a diagonal on correlated col
 EVEN_BUILDS = 2  # after these, slow progress may be the sample's fault
 SLOW_PATH_PASSES = 6  # for one penalty; a new factor then serves all that follow
 MAX_GROWN_SAMPLE = 2**18
+# What a matrix may cost the lasso. Sparse columns are near orthogonal, so conjugate gradients do well on them.
+SPARSE_LASSO_PASSES, DENSE_LASSO_PASSES = 40, 600
+LASSO_SAMPLE = 3  # times the usual size, since one matrix serves several penalties
+FACTORS_PER_FIT = 50
+MAX_LASSO_COLUMNS = 4096  # a factor is needed for each support, not just once
 
 
 class Curvature:
     """Keeps the preconditioner for one dataset, from one penalty to the next."""
 
-    preconditioner: Preconditioner
+    preconditioner: Any = None  # `Factored` or `Diagonal`; for the lasso, `Proximal`
 
     def __init__(self, data: Dataset, is_singular: bool = False) -> None:
         """`is_singular` saves trying a plain factor where columns are known to be dependent."""
@@ -36,6 +43,15 @@ class Curvature:
         self._builds, self._evenly = 0, True
         self._single = data.X.device.type == "cpu"  # a GPU might use TF32
         self._sample_size = usual_size(data)
+
+    def of(self, data: Dataset) -> "Curvature":
+        """A new one of the same kind, for other weights on the same X."""
+        return Curvature(data)
+
+    def flat_gram(self, sample_factor: float) -> Gram:
+        """At θ = 0, from a sample of that many times the usual size."""
+        self._sample_size *= sample_factor
+        return self._sampled_gram(np.zeros(self.data.layout.size))
 
     def matrix_price(self) -> float:
         """The time to build a factor, in passes over X. The rates are nanoseconds on a CPU."""
@@ -80,7 +96,7 @@ class Curvature:
             self._whole = theta, Hessian.for_steps(Sample(self.data), theta)
         return self._whole[1]
 
-    def begin(self, theta: np.ndarray, penalty: Ridge) -> None:
+    def begin(self, theta: np.ndarray, penalty: Penalty) -> None:
         """Sets up for one penalty, from the Gram matrix of the one before where there is one."""
         was_slow = self.age - self._age_at_begin >= SLOW_PATH_PASSES
         self._passes = 0
@@ -96,25 +112,23 @@ class Curvature:
         self._age_at_begin = self.age
 
     def begin_if_full_rank(self, theta: np.ndarray) -> bool:
-        """`begin` with no penalty, if a Hessian in which all rows curve alike shows that no columns are dependent."""
+        """`begin` with no penalty, if the Hessian shows that no columns are dependent."""
         if self._is_singular:
             return False
-        layout = self.data.layout
-        flat = theta if layout.is_flat(theta) else np.zeros(layout.size)
-        gram = self._sampled_gram(flat)
-        if (factor := gram.cholesky(Ridge())) is None:
+        gram = self._sampled_gram(theta)
+        if (factor := gram.cholesky(Penalty())) is None:
             return False
-        if flat is theta and self.matrix_price() <= WORTH_PASSES:
+        if self.matrix_price() <= WORTH_PASSES:
             self._builds += 1
-            self._install(Factored(gram, factor, is_flat=True), theta)
+            self._install(Factored(gram, factor, self.data.layout.is_flat(theta)), theta)
         else:
-            self.rebuild(theta, Ridge())
+            self.rebuild(theta, Penalty())
         return True
 
     def hold_fixed(self, parameters: np.ndarray) -> None:
         self.free, self._gram = np.setdiff1d(self.free, parameters), None
 
-    def rebuild(self, theta: np.ndarray, penalty: Ridge, exact: bool = False) -> None:
+    def rebuild(self, theta: np.ndarray, penalty: Penalty, exact: bool = False) -> None:
         """`exact` asks for the best that can be had, whatever it costs."""
         is_worth_it = self._gram is not None or self.matrix_price() <= WORTH_PASSES or self.has_paid_for_matrix()
         if not (is_worth_it or (exact and self.affords_matrix())):
@@ -132,7 +146,7 @@ class Curvature:
             self._sample_size = math.inf
             self.rebuild(theta, penalty)
 
-    def _install(self, preconditioner: Preconditioner, theta: np.ndarray) -> None:
+    def _install(self, preconditioner: Any, theta: np.ndarray) -> None:
         self.preconditioner, self._built_at = preconditioner, theta
         self._passes, self.age = self._passes + self.age, 0
         if isinstance(preconditioner, Factored):
@@ -156,3 +170,35 @@ class Curvature:
                 self._evenly = False
                 return self._sampled_gram(theta)
         return gram
+
+
+class LassoCurvature(Curvature):
+    """Keeps the model of J on a working set of columns."""
+
+    def __init__(self, data: Dataset, free: np.ndarray) -> None:
+        super().__init__(data)
+        self.free, self._sample_size = free, LASSO_SAMPLE * usual_size(data, len(free))
+        self._spent = 0  # passes, by conjugate gradients
+
+    def of(self, data: Dataset) -> "LassoCurvature":
+        return LassoCurvature(data, np.intersect1d(self.free, np.flatnonzero(data.is_variable)))
+
+    def begin(self, theta: np.ndarray, penalty: Penalty) -> None:
+        was_slow = self.age - self._age_at_begin >= SLOW_PATH_PASSES
+        if self._gram is None or (was_slow and self.has_paid_for_matrix()):
+            self.rebuild(theta, penalty)
+        else:
+            self.preconditioner, self._built_at = ProximalByGram(self._gram, penalty), None
+        self._age_at_begin = self.age
+
+    def has_paid_for_matrix(self) -> bool:
+        return self._gram is None or super().has_paid_for_matrix()  # without one, a new model costs two passes
+
+    def rebuild(self, theta: np.ndarray, penalty: Penalty, exact: bool = False) -> None:
+        self._spent += self.preconditioner.passes if self.preconditioner else 0
+        worth = (SPARSE_LASSO_PASSES if self.data.X.is_sparse else DENSE_LASSO_PASSES) + self._spent / FACTORS_PER_FIT
+        if len(self.free) > MAX_LASSO_COLUMNS or (self.matrix_price() > worth and self._gram is None and not exact):
+            self._install(ProximalByRows(self.whole_hessian(theta), penalty, self.free), theta)
+            return
+        self._gram = Gram(self.whole_hessian(theta), self.free) if exact else self._sampled_gram(theta)
+        self._install(ProximalByGram(self._gram, penalty), theta)

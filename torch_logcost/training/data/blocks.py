@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._arrays import Matrix, as_array, as_tensor, is_shareable, readable, without_repeats
 from ..._checks import check_tensor
-from ..._sparse import as_csr, row_range, take_rows
+from ..._sparse import as_csr, row_range, take_rows, to_scipy
 from ...kernels import backend_for
 
 VIEW_ROWS = 2**22
@@ -61,6 +61,16 @@ class RowBlocks:
             rows = slice(start, min(start + step, self.rows))
             X = row_range(self._X, start, rows.stop) if isinstance(self._X, Tensor) else as_tensor("X", self._X[rows])
             yield rows, X.to(self.device)
+
+    def of_columns(self, columns: np.ndarray) -> "RowBlocks":
+        """A copy of these columns."""
+        if self.is_sparse:
+            part: Any = to_scipy(self._X)[:, columns]  # type: ignore[arg-type]
+        elif isinstance(self._X, Tensor):
+            part = self._X.index_select(1, torch.from_numpy(columns).to(self._X.device))
+        else:
+            part = self._X[:, columns]
+        return RowBlocks(part, self.device)
 
     def take(self, rows: Tensor) -> Tensor:
         if isinstance(self._X, Tensor):

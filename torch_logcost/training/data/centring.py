@@ -16,10 +16,10 @@ LEAST_MEAN_SQUARE = 1e-290
 LARGE_SHIFT = 1e4  # a smaller one costs the entries beside it no digits that matter
 
 
-def centred(X: RowBlocks, response: Response, ranks: Collectives, has_bias: bool) -> Dataset:
+def centred(X: RowBlocks, response: Response, ranks: Collectives, has_bias: bool, is_one_label: bool = True) -> Dataset:
     if not ranks.all_reduce(np.array([X.rows]))[0]:
         raise ValueError("X has no rows")
-    response.count(ranks, needs_both_classes=has_bias)
+    response.count(ranks, needs_both_classes=has_bias and is_one_label)
     layout = Layout(X.columns, has_bias)
     shift, is_repeated = np.zeros(X.columns), np.zeros(X.columns, bool)
     if has_bias:

@@ -22,6 +22,9 @@ class Collectives:
         if group is not None and dist.get_backend(group) == "nccl":
             self._device = device if device.type == "cuda" else torch.device("cuda")
 
+    def alone(self) -> "Collectives":
+        return self if self.is_alone else Collectives(None, self._device)
+
     @property
     def _group(self) -> Any:
         if self._reference is None:

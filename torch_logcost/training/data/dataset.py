@@ -1,5 +1,6 @@
 """The design and the response together, over all blocks and ranks."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from .design import Design
 from .response import Response
 
 CHUNK_ENTRIES = 2**18  # in a block that is copied to be worked on, so that the copy stays in cache
+LEAST_VARIANCE = 1e-13  # of the mean square
+TILE_TARGETS = 2**17  # logits of many labels at a time, which stay in L2
 SIZING_ENTRIES, SIZING_ROWS = 2**15, 32  # at least, on each rank, from which the columns' typical sizes are judged
 
 
@@ -36,16 +39,51 @@ class Dataset:
     Whatever sums over rows is collective, cached properties too: never first use one inside a loop over blocks.
     """
 
-    def __init__(self, X: RowBlocks, design: Design, response: Response, ranks: Collectives) -> None:
+    def __init__(
+        self,
+        X: RowBlocks,
+        design: Design,
+        response: Response,
+        ranks: Collectives,
+        mean_square: np.ndarray | None = None,
+    ) -> None:
         self.X, self.design, self.response, self.ranks, self.layout = X, design, response, ranks, design.layout
         self.rows, self.entries = map(int, ranks.all_reduce(np.array([X.rows, X.entries])))
-        self.mean_square = self._moment(squared=True)
+        self.mean_square = self._moment(squared=True) if mean_square is None else mean_square
+        self._origin: Dataset | None = None  # has the same weights, and so the same moments
         # Whether each parameter changes any logit. The shift makes a constant column exactly 0.
         self.is_variable = self.layout.join(self.layout.weights(self.mean_square) > 0, self.layout.has_bias)
 
     def without(self, rows: Tensor) -> "Dataset":
         """The rows that this mask does not mark. X is shared, and θ keeps its meaning."""
         return Dataset(self.X, self.design, self.response.without(rows, self.ranks), self.ranks)
+
+    def with_response(self, response: Response) -> "Dataset":
+        """It keeps this one's moments, which are right only if the weights are the same."""
+        other = copy.copy(self)
+        other.response, other._origin = response, self
+        return other
+
+    def with_labels_of(self, source: "Dataset") -> "Dataset":
+        return self.with_response(self.response.with_labels_of(source.response, self.ranks))
+
+    def of_columns(self, columns: np.ndarray) -> "Dataset":
+        X = self.X.of_columns(columns)
+        design = Design(X, self.layout._replace(columns=len(columns)), self.design.shift[columns])
+        return Dataset(
+            X, design, self.response, self.ranks, self.mean_square[np.append(columns, self.layout.bias_index)]
+        )
+
+    def of_rows(self, rows: Tensor) -> "Dataset":
+        """A copy of these rows."""
+        X = RowBlocks(self.X.take(rows), self.X.device)
+        return Dataset(X, self.design, self.response.of_rows(rows, self.ranks), self.ranks)
+
+    def alone(self) -> "Dataset":
+        """For work that each rank does by itself."""
+        other = copy.copy(self)
+        other.ranks = self.ranks.alone()
+        return other
 
     def blocks(self, max_rows: int = SCRATCH_ROWS) -> Iterator[Block]:
         return map(Block._make, self.X.blocks(max_rows))
@@ -92,18 +130,67 @@ class Dataset:
         """Every row's curvature while the weights are 0."""
         return float(formula.curvature(torch.from_numpy(np.exp(-np.abs(self.layout.bias(theta)[None])))))
 
+    def flat_cost(self, theta: np.ndarray) -> float:
+        """J while the weights are 0."""
+        bias, share = float(self.layout.bias(theta)), self.response.positive_share
+        return float(share * np.logaddexp(0, -bias) + (1 - share) * np.logaddexp(0, bias))
+
+    def many_costs(
+        self, Y: Tensor, thetas: np.ndarray, dtype: torch.dtype = torch.float64, differentiate: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """J for each column of Y and row of `thetas`, with this dataset's weights; and the gradients, if wanted."""
+        design, weights, shape = self.design, self.response.weights, (len(thetas), self.layout.size + 1)
+        if len(thetas) == 1 or self.X.is_sparse:
+            parts = (
+                np.array([
+                    design.loss_sums(X, y, weights(rows), theta, differentiate=differentiate)
+                    for y, theta in zip(Y[rows].T, thetas, strict=True)
+                ])
+                for rows, X in self.blocks()
+            )  # fmt: skip
+        else:
+            # Where no column's offset outweighs its spread, the shift can go into the bias, and X is read as it is.
+            is_near = bool((design.shift**2 <= self.layout.weights(self.mean_square)).all())
+            sums = design.many_loss_sums(thetas, dtype, is_near, differentiate)
+            height = max(TILE_TARGETS * (1 if self.X.device.type == "cpu" else 256) // len(thetas), 512)
+            parts = (
+                sums(X, Y[rows], weights(rows))
+                for rows, X in self.blocks(min(height, self.X.rows_holding(16 * TILE_TARGETS) + 511))
+            )
+        means = self.add_up(parts, shape) / self.response.weight_sum
+        return means[:, -1], means[:, :-1]
+
     def _moment(self, squared: bool) -> np.ndarray:
         times = self.design.transposed_times
         return self.add_up(times(X, self.response.shares(rows), squared) for rows, X in self.blocks())
 
     @cached_property
     def mean(self) -> np.ndarray:
-        return self._moment(squared=False)
+        return self._moment(squared=False) if self._origin is None else self._origin.mean
+
+    @cached_property
+    def raw_size(self) -> np.ndarray:
+        """About the size of each column's entries, before the shift."""
+        return np.abs(self.design.shift) + np.sqrt(self.layout.weights(self.mean_square))
+
+    @cached_property
+    def variance(self) -> np.ndarray:
+        """Of each column, with the rows' weights. It is 0 for one that is constant to within rounding."""
+        variance = self.layout.weights(self.mean_square - self.mean**2)
+        return np.where(variance > LEAST_VARIANCE * self.layout.weights(self.mean_square), variance, 0)
+
+    @cached_property
+    def spread(self) -> np.ndarray:
+        """Each column's standard deviation. A constant one, which matters only without a bias, has its size, or 1."""
+        squares = np.where(self.variance > 0, self.variance, self.layout.weights(self.mean_square))
+        return np.sqrt(np.where(squares > 0, squares, 1))
 
     @cached_property
     @np.errstate(invalid="ignore")
     def typical_size(self) -> np.ndarray:
         """The size of each column's smaller entries, zeros aside, which no outlier or fill value moves."""
+        if self._origin is not None:
+            return self._origin.typical_size
         count = min(self.X.rows, max(self.X.rows_holding(SIZING_ENTRIES), SIZING_ROWS))
         rows = torch.arange(count, device="cpu") * self.X.rows // max(count, 1)
         entries = self.design.shifted(self.X.take(rows)).cpu()

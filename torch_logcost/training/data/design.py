@@ -4,14 +4,14 @@ The logits are a·θ. The shift is a typical row, so a column with a large offse
 and the user's bias is b = c − shift·w. All products are in float64, whatever X's dtype.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...kernels import backend_for, torch_ops
-from ...kernels.contract import Labels
+from ...kernels.contract import Batch, Labels
 from .blocks import RowBlocks
 from .layout import Layout, dot
 
@@ -64,13 +64,48 @@ class Design:
         return backend_for(X).normal_product(X, weights, w, c, self._shift, moves).cpu().numpy()
 
     def loss_sums(
-        self, X: Tensor, y: Tensor, weight: Tensor | None, theta: np.ndarray, slopes: Tensor | None = None
-    ) -> tuple[float, np.ndarray]:
-        """The weighted sum of the losses and its gradient, in one read. Fills `slopes` with weight · dL/dz."""
+        self,
+        X: Tensor,
+        y: Tensor,
+        weight: Tensor | None,
+        theta: np.ndarray,
+        slopes: Tensor | None = None,
+        differentiate: bool = True,
+    ) -> np.ndarray:
+        """The gradient of the weighted sum of the losses, and last that sum. Fills `slopes` with weight · dL/dz."""
         w, c = self.on_device(self.layout.weights(theta)), float(self.layout.bias(theta))
-        total, gradient = backend_for(X).linear(X, Labels(y, weight), w, c, self._shift, slopes, True)
-        assert gradient is not None
-        return float(total), gradient.cpu().numpy()
+        total, gradient = backend_for(X).linear(X, Labels(y, weight), w, c, self._shift, slopes, differentiate)
+        sums = np.empty(len(theta) + 1)
+        sums[:-1], sums[-1] = 0 if gradient is None else gradient.cpu().numpy(), float(total)
+        return sums
+
+    def many_loss_sums(
+        self, thetas: np.ndarray, dtype: torch.dtype, folds_shift: bool, differentiate: bool
+    ) -> Callable[[Tensor, Tensor, Tensor | None], np.ndarray]:
+        """`loss_sums` for each row of `thetas`, as a function of a dense X, its Y and its weights: two matmuls."""
+        used = self.on_device(self.to_user(thetas) if folds_shift else thetas).to(dtype)
+        weights, biases = used[:, :-1].T.contiguous(), used[:, -1].contiguous()
+        backend, wide = backend_for(used), self.on_device(self.shift)
+
+        def sums(X: Tensor, Y: Tensor, weight: Tensor | None) -> np.ndarray:
+            shift = (
+                wide.to(dtype) if X.dtype == dtype else wide
+            )  # a median of X's own entries loses nothing in its dtype
+            features = (X if folds_shift else torch_ops.shifted(X, shift, torch.float64)).to(dtype)
+            logits, losses = used.new_empty(2, len(X), len(thetas))
+            backend.matmul(features, weights, logits, biases)
+            batch = Batch(logits, Y, None if weight is None else weight[:, None])
+            backend.elementwise(batch, 1.0, losses, logits if differentiate else None)
+            found = np.zeros((len(thetas), self.layout.size + 1))
+            found[:, -1] = losses.sum(0).cpu()
+            if differentiate:
+                gradients = torch.empty_like(used[:, :-1], memory_format=torch.contiguous_format)
+                backend.matmul(logits.T, features, gradients, None)
+                found[:, :-2], found[:, -2] = gradients.cpu(), logits.sum(0).cpu()
+                found[:, :-2] -= found[:, -2:-1] * self.shift if folds_shift else 0
+            return found
+
+        return sums
 
     def times_matrix(self, X: Tensor, vectors: np.ndarray) -> Tensor:
         """A·vectorsᵀ, for vectors of shape (k, θ's size)."""

@@ -11,6 +11,7 @@ from ...tabular.labels import as_categories, choose_classes, class_counts, encod
 from ...tabular.schema import Classes, Schema
 from ...tabular.values import Categories
 from .collectives import Collectives
+from .label_matrix import has_many_labels
 
 
 class Inputs(NamedTuple):
@@ -20,10 +21,10 @@ class Inputs(NamedTuple):
     unused: dict[str, str]  # a frame's columns that were left out, and why
 
 
-def encode_inputs(X: Any, y: Any, sample_weight: Any, ranks: Collectives) -> Inputs:
+def encode_inputs(X: Any, y: Any, ranks: Collectives, **by_row: Any) -> Inputs:
     """Collective, since no shard need hold every level or both classes."""
-    ranks.all_gather(lambda: refuse_other_indexes(X=X, y=y, sample_weight=sample_weight))
-    labels, classes = _encode_labels(y, ranks)
+    ranks.all_gather(lambda: refuse_other_indexes(X=X, y=y, **by_row))
+    labels, classes = (y, None) if any(ranks.all_gather(lambda: has_many_labels(y))) else _encode_labels(y, ranks)
     if not any(ranks.all_gather(lambda: is_frame(X))):
         schema = classes and Schema.unnamed(
             np.shape(X)[-1], classes, hasattr(X, "tocsr") or getattr(X, "is_sparse_csr", False)

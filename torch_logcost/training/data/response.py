@@ -27,6 +27,7 @@ class Response:
     weight_sum: float
     least_weight: float  # above 0
     positive_share: float
+    has_one_class: bool
 
     def __init__(self, y: Vector, sample_weight: Vector | None, X: RowBlocks) -> None:
         self._device, self._rows = X.device, X.rows
@@ -42,7 +43,7 @@ class Response:
             raise ValueError(
                 f"sample_weight must have a positive, finite sum, but all weights add up to {total.weight_sum:g}"
             )
-        if needs_both_classes and 0 in (total.positive, total.negative):
+        if needs_both_classes and self.has_one_class:
             label = 1 if total.positive else -1 if self._is_signed else 0
             raise ValueError(f"y has only one class, {label}, in the rows that have weight; a fit needs both")
 
@@ -50,6 +51,26 @@ class Response:
         """With weight 0 on the rows that this mask marks."""
         other, kept = copy.copy(self), ~rows.to(self._y.device)
         other._weight = kept if self._weight is None else self._weight.to(kept.device) * kept
+        other._add_up(ranks)
+        return other
+
+    def with_labels(self, y: Tensor, ranks: Collectives) -> "Response":
+        """The same weights."""
+        other = copy.copy(self)
+        other._y = y.to(self._y.device)
+        other.count(ranks, needs_both_classes=False)
+        return other
+
+    def with_labels_of(self, source: "Response", ranks: Collectives) -> "Response":
+        other = copy.copy(self)
+        other._y, other._is_signed = source._y, source._is_signed
+        other._add_up(ranks)
+        return other
+
+    def of_rows(self, rows: Tensor, ranks: Collectives) -> "Response":
+        other, rows = copy.copy(self), rows.to(self._y.device)
+        other._y, other._rows = self._y[rows], len(rows)
+        other._weight = None if self._weight is None else self._weight[rows]
         other._add_up(ranks)
         return other
 
@@ -85,6 +106,7 @@ class Response:
         weight_sums, least_weights, positives, negatives = zip(*tallies, strict=True)
         total = _Tally(sum(weight_sums), min(least_weights), sum(positives), sum(negatives))
         self.weight_sum, self.least_weight = total.weight_sum, total.least_weight
+        self.has_one_class = 0 in (total.positive, total.negative)
         self.positive_share = total.positive / (total.positive + total.negative or 1)
         return total
 
@@ -98,6 +120,11 @@ class Response:
         refuse("sample_weight", weight, ~is_valid, "be finite and not negative", rows.start)
         least = weight.where(weight > 0, math.inf).min()
         return _Tally(*map(float, (weight.sum(), least, weight @ y, weight @ (1 - y))))
+
+
+def stacked_labels(responses: list[Response]) -> Tensor:
+    """(m, k), for responses of the same rows."""
+    return torch.stack([response.labels(slice(None)) for response in responses]).T.contiguous()
 
 
 def _as_fraction(labels: Tensor, is_signed: bool, start: int) -> Tensor:

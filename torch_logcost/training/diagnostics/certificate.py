@@ -48,7 +48,7 @@ def certify(objective: Objective, curvature: Curvature, point: Point, target: fl
     preconditioner = curvature.preconditioner
     # Where the other proofs would read all rows, a few more steps cost less.
     is_sampled = isinstance(preconditioner, Factored) and not preconditioner.gram.hessian.sample.is_whole
-    if quick := _by_penalty(objective, point, target, 1 if is_sampled else NEAR_MISS):
+    if quick := by_penalty(objective, point, target, 1 if is_sampled else NEAR_MISS):
         return quick
     if not isinstance(preconditioner, Factored):
         return _by_conjugate_gradient(objective, curvature, point, target)
@@ -59,10 +59,10 @@ def certify(objective: Objective, curvature: Curvature, point: Point, target: fl
     return min(found, _by_conjugate_gradient(objective, curvature, point, target), key=lambda each: each.gap)
 
 
-def _by_penalty(objective: Objective, point: Point, target: float, excess: float) -> Certificate | None:
+def by_penalty(objective: Objective, point: Point, target: float, excess: float) -> Certificate | None:
     """The penalty pays for the weights' whole gradient, and a few rows move to cancel the bias's. It takes no pass."""
     (data, penalty), layout, residual = objective, objective.data.layout, point.gradient
-    if not penalty.guarantees_minimum or penalty.duality_gap(residual) > 4 * excess * target:
+    if not (penalty.guarantees_minimum and penalty.is_smooth) or penalty.duality_gap(residual) > 4 * excess * target:
         return None
     if (rounding := _rounding(objective)) > target / 64:
         return None
@@ -117,7 +117,7 @@ def _by_factor(objective: Objective, preconditioner: Factored, point: Point) -> 
         largest_t += EPSILON * dot(np.max(sensitive, 0), objective.gradient_magnitudes(point.theta))
     if not (largest_t <= MAX_T and sum(part.left_out for part in parts) <= MAX_SHARE_LEFT_OUT):
         return Certificate(math.inf, step)
-    length = math.sqrt(sum(part.divergence for part in parts) + 2 * penalty.value(step))
+    length = math.sqrt(sum(part.divergence for part in parts) + 2 * penalty.smooth_value(step))
     length += (error + noise) * math.sqrt(max(part.largest_ratio for part in parts))
     return Certificate(length**2 / (2 * (1 - largest_t)), step, max(part.largest_move for part in parts))
 
@@ -223,5 +223,9 @@ def _by_conjugate_gradient(objective: Objective, curvature: Curvature, point: Po
             return Certificate(math.inf, step)
         if (left_over := unexplained(residual)) <= target / 2 or limit <= 0:
             break
-    length = math.sqrt(divergences.sum() + 2 * penalty.value(step)) + math.sqrt(2 * left_over) + math.sqrt(2 * rounding)
+    length = (
+        math.sqrt(divergences.sum() + 2 * penalty.smooth_value(step))
+        + math.sqrt(2 * left_over)
+        + math.sqrt(2 * rounding)
+    )
     return Certificate(length**2 / (2 * (1 - largest_t)), step, largest_t)

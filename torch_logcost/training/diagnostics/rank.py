@@ -15,7 +15,7 @@ from ..curvature.hessian import Hessian
 from ..curvature.preconditioners import Diagonal
 from ..curvature.sample import Chunk, Sample, usual_size
 from ..data.dataset import Block, Dataset
-from ..penalties import Ridge
+from ..penalties import Penalty
 
 # A row's terms cancel if their sum is this small beside them. The second is for sums that were rounded to float32.
 CANCELS, CANCELS_IN_FLOAT32 = 1e-10, 3e-7
@@ -74,7 +74,7 @@ def null_space(data: Dataset, among: np.ndarray, tolerance: float = CANCELS) -> 
 
     coarseness = np.max(_offsets(data)[data.is_variable] / np.sqrt(data.mean_square[data.is_variable]), initial=1)
     for hessian in hessians():
-        factor = Gram(hessian, among).rank_revealing(Ridge())
+        factor = Gram(hessian, among).rank_revealing(Penalty())
         rank = factor.rank_above(max(tolerance, min(CANCELS * coarseness, INVOLVED)))
         basis = factor.null_basis(rank)
         scale = np.zeros(data.layout.size)
@@ -113,13 +113,13 @@ def null_projector(data: Dataset, among: np.ndarray) -> Callable[[np.ndarray], n
     """Without a matrix: a function from a direction to its part that moves no row, which is 0 if there is none."""
     hessian = _equilibrated(data)
     second = hessian.moment(squared=True)
-    solve = Diagonal(data, hessian.moment(squared=False), second, Ridge(), among).solve
+    solve = Diagonal(data, hessian.moment(squared=False), second, Penalty(), among).solve
     scale = data.typical_size
 
     def project(direction: np.ndarray) -> np.ndarray:
         size = (np.abs(direction) * scale).max()
         for _ in range(3):  # each round removes the rounding error of the one before
-            iterates = conjugate_gradient(hessian, Ridge(), solve, hessian.times(direction))
+            iterates = conjugate_gradient(hessian, Penalty(), solve, hessian.times(direction))
             iterate = first = next(iterates)
             for iterate in islice(iterates, MAX_ITERATIONS):
                 if (

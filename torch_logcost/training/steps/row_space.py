@@ -15,7 +15,7 @@ from ..curvature.kernel_matrix import KernelMatrix
 from ..data.dataset import Dataset
 from ..data.layout import dot
 from ..objective import Objective, Point
-from ..penalties import Ridge
+from ..penalties import Penalty
 from .lbfgs import Memory
 from .line_search import line_search
 
@@ -32,12 +32,12 @@ def suits(data: Dataset) -> bool:
 class RowSpace:
     """Keeps K and its last point, for the next penalty."""
 
-    def __init__(self, data: Dataset) -> None:
+    def __init__(self, data: Dataset, kernel: KernelMatrix) -> None:
         self._data, self._rows, every = data, data.rows, slice(0, data.rows)
         self._shares = data.response.shares(every).cpu()
         self._labels = data.response.labels(every).cpu()
         self._centring = self._shares.numpy() * data.layout.has_bias
-        self._kernel = KernelMatrix(data)
+        self._kernel = kernel
         self._mean_squared_length = float(data.layout.weights(data.mean_square).sum())
         # Sweeping the memory should cost no more than a pass.
         self._memory_size = min(max(data.entries // (4 * data.rows), LEAST_MEMORY), MOST_MEMORY)
@@ -65,7 +65,7 @@ class RowSpace:
         return reached
 
     def _descend(
-        self, parameters: np.ndarray, penalty: Ridge, tol: float, steps: int, costs: list[float]
+        self, parameters: np.ndarray, penalty: Penalty, tol: float, steps: int, costs: list[float]
     ) -> np.ndarray:
         point, memory, gaps = self._evaluate(parameters, penalty), Memory(self._memory_size), []
         # This balances the bias against the weights, whose curvature varies; L-BFGS rescales both.
@@ -85,7 +85,7 @@ class RowSpace:
             costs.append(point.cost)
         return point.theta
 
-    def _evaluate(self, parameters: np.ndarray, penalty: Ridge) -> Point:
+    def _evaluate(self, parameters: np.ndarray, penalty: Penalty) -> Point:
         m, gradient = self._rows, np.zeros_like(parameters)
         alpha, logits, slopes = parameters[:m], parameters[m:-1], gradient[m:-1]
         batch = Batch(torch.from_numpy(logits + parameters[-1]), self._labels, self._shares)

@@ -1,0 +1,147 @@
+"""The lasso, the elastic net and standardising, against the optimality conditions and glmnet."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import assert_near, base_data, coefficients, correlated, ends_as, newton, words
+from scipy.optimize import minimize
+from scipy.special import expit
+from sklearn.datasets import load_iris
+from sklearn.linear_model import LogisticRegression as Theirs
+
+from torch_logcost import fit, fit_path
+from torch_logcost.sklearn import LogisticRegression
+from torch_logcost.training import working_set
+from torch_logcost.training.curvature import schedule
+
+both_forms = pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+
+
+def spreads(X, weight):
+    return np.sqrt(np.average((X - np.average(X, 0, weight)) ** 2, 0, weight))
+
+
+def assert_optimal(result, X, y, weight=None, scales=1.0, tolerance=1e-6):
+    """Each weight's gradient is at its threshold, or under it where the weight is exactly 0."""
+    w, shares = result._estimates[:-1], np.ones(len(y)) if weight is None else weight
+    residuals = shares / shares.sum() * (expit(X @ w + result._estimates[-1]) - y)
+    gradient, threshold = X.T @ residuals + result.l2 * scales**2 * w, result.l1 * scales
+    assert result.status == "converged" and (result.unit.bias is None or abs(residuals.sum()) < tolerance)
+    misses = np.where(w == 0, np.abs(gradient) - threshold, np.abs(gradient + threshold * np.sign(w)))
+    assert (misses / scales).max() < tolerance
+
+
+@pytest.mark.parametrize(
+    ("species", "options", "expected"),
+    [
+        (1, {}, [7.359383, -0.2376998, -2.797629, 1.301114, -2.756773]),
+        (1, {"standardize": True}, [7.364205, -0.2351269, -2.80198, 1.298453, -2.754066]),
+        (0, {"l2": 0.01 / 150}, [8.701807, 0, 2.052238, -5.139166, -2.029218]),
+    ],
+)
+@both_forms
+def test_glmnets_values(device, form, species, options, expected):
+    X, y = load_iris(return_X_y=True)
+    *w, b = coefficients(fit(form(X), y == species, l1=0.01 / 150, device=device, **options))
+    assert [b, *w] == pytest.approx(expected, rel=2e-4, abs=0)
+
+
+@given(st.integers(0, 2**16))
+def test_random_problems_meet_the_conditions(seed):
+    random = np.random.default_rng(seed)
+    m, n = random.choice([30, 200, 900]), random.choice([1, 6, 40, 400])
+    X, y = correlated(m, n, spread=random.choice([1, 20]))
+    X = X * (random.random((m, n)) < random.choice([0.2, 1])) * 10.0 ** random.uniform(-2, 2, n)
+    X[:, -1] = random.choice([X[:, -1], X[:, 0], -2 * X[:, 0], 0 * X[:, 0]])
+    weight, standardize = random.choice([np.ones(m), random.integers(0, 4, m)]), random.random() < 0.5
+    scales = np.where(spreads(X, weight) > 0, spreads(X, weight), 1) if standardize else 1.0
+    options = {"sample_weight": weight, "standardize": standardize, "bias": random.random() < 0.8}
+    form, l2 = random.choice([np.asarray, scipy.sparse.csr_array]), random.choice([0, 0, 1e-3])
+    for result in fit_path(form(X), y, l2, l1s=10 ** random.uniform(-4, 0, 2), **options):
+        assert_optimal(result, X, y, weight, scales)
+
+
+@pytest.mark.parametrize(
+    "problem", [lambda: correlated(300, 3000), lambda: words(1500, 8000), lambda: correlated(20_000, 300)]
+)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_paths_and_cold_starts_on_wide_sparse_and_tall_data(problem, dtype):
+    X, y = problem()
+    X = X.astype(dtype)
+    strongest = np.abs(X.T @ (y - y.mean())).max() / len(y)
+    results = fit_path(X, y, l1s=strongest * np.geomspace(1.01, 0.02, 8))
+    assert not results[0].unit.weight.any() and 20 < results[-1].unit.weight.count_nonzero() < min(X.shape)
+    for result in (*results, fit(X, y, l1=results[-1].l1)):
+        assert_optimal(result, X, y, tolerance=1e-5 if dtype == "f4" else 1e-7)
+
+
+@pytest.mark.parametrize("l2", [0, 1e-3])
+@pytest.mark.parametrize(("module", "limit"), [(schedule, "MAX_LASSO_COLUMNS"), (working_set, "MOST_COPIED")])
+def test_without_a_matrix_or_without_a_copy(monkeypatch, module, limit, l2):
+    X, y = correlated(400, 900)
+    X[:, 1] = X[:, 0]
+    expected = fit(X, y, l1=0.01, l2=l2)
+    monkeypatch.setattr(module, limit, 10)
+    assert_optimal(result := fit(X, y, l1=0.01, l2=l2), X, y)
+    assert result.cost == pytest.approx(expected.cost, rel=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(5000, 40), (200, 1500)])
+def test_tol_bounds_the_height(shape):
+    X, y = correlated(*shape)
+    results = {tol: fit(X, y, l1=0.003, tol=tol) for tol in (1e-2, 1e-4, 1e-8, 1e-16)}
+    assert results[1e-2].iterations < results[1e-16].iterations
+    assert all(result.cost <= results[1e-16].cost * (1 + tol) for tol, result in results.items())
+    assert ends_as("max_iter", X, y, l1=0.003, max_iter=1).iterations == 1
+
+
+@pytest.mark.parametrize("outlier", [1e6, 1e10, 1e15])
+def test_one_huge_cell_hides_no_minimum(outlier):
+    X, y = base_data()
+    X[0, 0], y[0] = outlier, 1
+
+    def cost(theta):  # the outlier's own loss is 0, and the signs are known
+        z = X[1:] @ theta[:2] + theta[2]
+        return np.logaddexp(0, np.where(y[1:], -z, z)).sum() / len(y) + 0.01 * (theta[0] - theta[1])
+
+    assert fit(X, y, l1=0.01).cost == pytest.approx(minimize(cost, np.zeros(3), tol=1e-12).fun, rel=1e-9)
+
+
+@both_forms
+def test_a_standardised_ridge_is_the_ridge_on_standardised_columns(form):
+    X, y = correlated(500, 6)
+    X, weight = (X + 3) * np.logspace(-3, 4, 6), np.arange(500) % 3
+    w, b, cost = newton(X / spreads(X, weight), y, 0.05, weight)
+    result = fit(form(X), y, l2=0.05, standardize=True, sample_weight=weight)
+    assert result.cost == pytest.approx(cost, rel=1e-12)
+    assert_near(result.unit(X), X / spreads(X, weight) @ w + b, 1e-7)
+
+
+def test_the_estimators_l1_ratio_is_scikit_learns():
+    X, y = correlated(300, 10)
+    for ratio in (0.5, 1):
+        theirs = Theirs(C=0.1, l1_ratio=ratio, solver="saga", tol=1e-11, max_iter=10**5).fit(X, y)
+        ours = LogisticRegression(C=0.1, l1_ratio=ratio).fit(X, y)
+        assert_near(ours.coef_, theirs.coef_, 1e-6)
+        assert np.array_equal(ours.coef_ == 0, theirs.coef_ == 0)
+
+
+@pytest.mark.parametrize(
+    ("work", "options", "words"),
+    [
+        (fit, {"l1": 0.1, "lr": 1}, "l1.*lr"),
+        (fit, {"l1": 0.1, "solver": "gd"}, "l1.*solver"),
+        (fit, {"l1": "cv", "l2": "cv"}, "l1 and l2"),
+        (fit, {"l2": "cv", "lr": 1}, "l2.*lr"),
+        (fit, {"l1": "auto"}, "l1.*'auto'"),
+        (fit, {"l1": -1}, "l1.*-1"),
+        (fit_path, {}, "l2s or l1s"),
+        (fit_path, {"l1s": "cv"}, "use fit"),
+        (fit_path, {"l1s": [1, 2], "l2s": [1, 2, 3]}, "l1s has 2.*l2s has 3"),
+    ],
+)
+def test_impossible_options(work, options, words):
+    with pytest.raises(ValueError, match=words):
+        work(*base_data(), **options)

@@ -1,0 +1,62 @@
+"""The lasso's duality gap, at the dual point that a proximal Newton step suggests. docs/mathematics.md derives it."""
+
+import math
+
+import numpy as np
+import torch
+
+from ..curvature.proximal import Proximal
+from ..curvature.schedule import Curvature
+from ..data.layout import dot
+from ..objective import Objective, Point
+from .certificate import BACKWARD_ERROR, MAX_FLOOR, MAX_T, Certificate
+
+REFINEMENTS = 5
+MAX_RATIO = 1e3  # by which a row may curve more in the model than it does now
+
+
+def certify_lasso(objective: Objective, curvature: Curvature, point: Point, target: float) -> Certificate:
+    """The model's rows move as in the smooth proof. Each round solves for what the one before left."""
+    (data, penalty), theta, model = objective, point.theta, curvature.preconditioner
+    chunks, moved = [], []
+    for chunk in model.hessian.chunks():
+        curvatures = data.curvatures(chunk.X, theta).mul_(chunk.shares)
+        omega = chunk.weights.minimum(curvatures * (MAX_RATIO * model.looseness))
+        chunks.append((omega, (omega / curvatures).nan_to_num_(0)))
+        moved.append(torch.zeros_like(omega))
+    after, residual, best = theta, point.gradient, Certificate(math.inf)
+    for _ in range(REFINEMENTS):
+        correction = model.minimum(after, residual, exactly=True) - after
+        change, mine = np.zeros_like(theta), [(0.0, 0.0)]
+        for chunk, (omega, ratios), moves in zip(model.hessian.chunks(), chunks, moved, strict=True):
+            more = torch.empty_like(moves)
+            change += data.design.normal_product(chunk.X, omega, correction, more)
+            t = moves.add_(more.masked_fill_(omega == 0, 0)) * ratios
+            mine.append((float(t.abs().max()), float(t.mul_(moves) @ omega)))
+        after, residual = after + correction, penalty.add_gradient(correction, data.ranks.all_reduce(change) + residual)
+        largest, divergences = np.array([each for shard in data.ranks.all_gather(lambda: mine) for each in shard]).T  # noqa: B023
+        if not largest.max() <= MAX_T:
+            return Certificate(math.inf, after - theta)
+        length = math.sqrt(divergences.sum() / (1 - largest.max()) + 2 * penalty.smooth_value(after - theta))
+        gap = _gap(objective, model, point, residual, length, 0.0)
+        if gap > target:  # then the proof is for an X within rounding of ours
+            floor = np.minimum(BACKWARD_ERROR * np.sqrt(data.mean_square), MAX_FLOOR * data.typical_size)
+            gap = _gap(objective, model, point, residual, length, floor)
+        best = min(best, Certificate(gap, after - theta), key=lambda each: each.gap)
+        if gap <= max(target, length**2):
+            break
+    return best
+
+
+def _gap(
+    objective: Objective, model: Proximal, point: Point, residual: np.ndarray, length: float, floor: np.ndarray | float
+) -> float:
+    """From the dual point's gradient, and its distance from the primal point's predictions."""
+    layout, penalty, theta, thresholds = objective.data.layout, objective.penalty, point.theta, model.thresholds
+    slack = np.maximum(np.abs(thresholds + np.sign(theta) * residual) - floor, 0) * model.is_free
+    excess = np.maximum(np.abs(residual) - thresholds - floor, 0) * model.is_free
+    first_order = dot(np.abs(theta), slack) + float(layout.bias(excess))
+    # A gradient past its threshold is scaled back with the whole dual point, or paid for by the L2 term.
+    scaling = float((layout.weights(excess) / layout.weights(thresholds)).max(initial=0)) * point.cost
+    paying = (length + math.sqrt(2 * penalty.duality_gap(excess))) ** 2 / 2
+    return first_order + min(length**2 / 2 + scaling, paying)
