@@ -29,6 +29,7 @@ SECTIONS = {
     "probe": selection.many_labels,
     "lasso": selection.lasso,
     "cv": selection.cross_validation,
+    "firth": selection.firth,
     "frame": frames.categories,
     "estimator": frames.estimator,
     "command": processes.command,

@@ -77,7 +77,7 @@ def assert_same_step(ours, theirs, *arguments, upstream=1.0, tolerance=None, **o
             assert_near(gradient, wanted, tolerance if gradient.element_size() >= 4 else None)
 
 
-def newton(X, y, l2=0.0, weight=None, bias=True):
+def newton(X, y, l2=0.0, weight=None, bias=True, offset=0.0):
     """(w, b, cost) by damped Newton steps on standardised columns, in NumPy."""
     X, y = np.asarray(X, float), np.asarray(y, float)
     weight = np.full(len(y), 1 / len(y)) if weight is None else weight / weight.sum()
@@ -87,12 +87,12 @@ def newton(X, y, l2=0.0, weight=None, bias=True):
     penalty = np.append(l2 / scale**2, [0.0] * bias)
 
     def cost(theta):
-        z = A @ theta
+        z = A @ theta + offset
         return weight @ (y * np.logaddexp(0, -z) + (1 - y) * np.logaddexp(0, z)) + penalty @ theta**2 / 2
 
     theta = np.zeros(A.shape[1])
     for _ in range(100):
-        p = np.exp(-np.logaddexp(0, -A @ theta))
+        p = np.exp(-np.logaddexp(0, -A @ theta - offset))
         hessian = A.T @ (A * (weight * p * (1 - p))[:, None]) + np.diag(penalty)
         step = np.linalg.solve(hessian, A.T @ (weight * (p - y)) + penalty * theta)
         while cost(theta - step) > cost(theta) + 1e-14:

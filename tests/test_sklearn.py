@@ -64,7 +64,7 @@ def test_three_classes_in_a_pipeline_under_a_grid_search():
 
 
 def test_separation_warns_in_scikit_learns_terms():
-    with pytest.warns(ConvergenceWarning, match="Make C finite"):
+    with pytest.warns(ConvergenceWarning, match="make C finite"):
         assert LogisticRegression(C=np.inf).fit([[-1], [1]], [0, 1]).status_ == "separated"
 
 

@@ -58,6 +58,7 @@ def write_model(path: Path, model: Model) -> None:
         "positions": json.dumps(schema.positions),
         "missing": json.dumps(schema.missing),
         "trials": json.dumps(schema.trials),
+        "offset": json.dumps(schema.offset),
     }
     with replacing(path) as stream:
         stream.write(save(state, metadata | {"sha256": _checksum(state, metadata, FORMAT_VERSION)}))
@@ -86,8 +87,8 @@ def read_model(path: str | Path) -> Model:
 
 
 def _schema(metadata: dict[str, str]) -> Schema:
-    against_rest, missing, trials = (
-        json.loads(metadata.get(key, "null")) for key in ("against_rest", "missing", "trials")
+    against_rest, missing, trials, offset = (
+        json.loads(metadata.get(key, "null")) for key in ("against_rest", "missing", "trials", "offset")
     )
     return Schema(
         columns=[Column(**column) for column in json.loads(metadata["columns"])],
@@ -96,6 +97,7 @@ def _schema(metadata: dict[str, str]) -> Schema:
         positions=json.loads(metadata["positions"]),
         missing=missing,
         trials=trials,
+        offset=offset,
     )
 
 

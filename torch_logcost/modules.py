@@ -26,6 +26,13 @@ def _logits_or_cost(X: Matrix, y: Matrix | LabelIds | None, w: Tensor, b: Tensor
     return linear_logits(X, w, b)
 
 
+def _cost_of_logits(logits: Tensor, y: Any, **options: Any) -> Tensor:
+    """`logistic_cost`'s options and forms of y, through a layer that changes nothing."""
+    if logits.dim() == 1:
+        return logistic_cost(logits[:, None], y, logits.new_ones(1), **options)
+    return logistic_cost(logits, y, torch.eye(logits.shape[1]).to(logits), **options)
+
+
 class LogisticUnit(nn.Module):
     """z = w·x + b, and ŷ = σ(z): a neural network with no hidden layer.
 
@@ -80,10 +87,15 @@ class LogisticUnit(nn.Module):
         reduction: str = "mean",
     ) -> Tensor:
         """The logits; or, given y, `cost`, for wrappers such as DDP and FSDP that see only `forward`."""
+        offset = self._offset(X, is_needed=y is not None)
         if self.schema is not None or not isinstance(X, Tensor):
             X, y = self._encoded(X, y, sample_weight)
         options = {"sample_weight": sample_weight, "pos_weight": pos_weight, "mask": mask, "reduction": reduction}
-        return _logits_or_cost(X, y, self.weight, self.bias, **options)
+        if offset is None:
+            return _logits_or_cost(X, y, self.weight, self.bias, **options)
+        logits = _logits_or_cost(X, None, self.weight, self.bias)
+        logits = logits + (offset if self.out_features is None else offset[:, None]).to(logits)
+        return logits if y is None else _cost_of_logits(logits, y, **options)
 
     def cost(
         self,
@@ -102,14 +114,30 @@ class LogisticUnit(nn.Module):
 
     def predict_proba(self, X: Matrix) -> Tensor:
         """σ of the logits. It carries a gradient only if X is a tensor, so other results go straight into NumPy."""
+        self._offset(X, is_needed=True)
         logits = self(X)
         return torch.sigmoid(logits if isinstance(X, Tensor) else logits.detach())
 
     def predict(self, X: Matrix) -> Tensor:
         """1 where the probability is over a half, else 0, in the logits' dtype. NaN stays NaN."""
+        self._offset(X, is_needed=True)
         with torch.no_grad():
             logits = self(X)
             return torch.where(logits.isnan(), logits, logits > 0)
+
+    def _offset(self, X: Any, is_needed: bool) -> Tensor | None:
+        """A frame's column, for a unit that was fitted with an offset. A matrix has none, and gives w·x + b alone."""
+        if self.schema is None or self.schema.offset is None:
+            return None
+        if is_frame(X) and self.schema.positions is None:
+            from .tabular.frames import split_offset
+
+            return as_tensor("offset", split_offset(X, self.schema.offset)[2])
+        if is_needed:
+            raise ValueError(
+                "this unit was fitted with an offset, which a matrix lacks; its logits are unit(X) + offset"
+            )
+        return None
 
     def _encoded(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any]:
         """A frame's columns and the classes' names as the numbers that the unit was fitted to."""

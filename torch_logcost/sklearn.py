@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ._arrays import Matrix
 from .training.fit import fit_quietly
+from .training.result import REMEDY
 from .training.solver import Status
 
 _MATRIX = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
@@ -75,7 +76,7 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
             raise
         if result.status != Status.CONVERGED:
             result.column_names = getattr(self, "feature_names_in_", None)
-            message = result.message.replace("Set l2 above 0", "Make C finite").replace("raise l2", "lower C")
+            message = result.message.replace(REMEDY, "make C finite").replace("raise l2", "lower C")
             warnings.warn(f"The fit ended as {result.status!r}. {message}", ConvergenceWarning, stacklevel=2)
         self.classes_, self.status_, self.n_iter_ = classes, result.status, np.array([result.iterations])
         self.coef_ = result.unit.weight.detach().numpy()[None]

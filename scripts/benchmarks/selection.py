@@ -1,6 +1,7 @@
-"""Many labels, the lasso and cross-validation, each against its fastest peer within 1e-6 of the optimum."""
+"""Many labels, the lasso, cross-validation and Firth, each against its fastest peer within 1e-6 of the optimum."""
 
 import importlib.util
+import itertools
 import multiprocessing
 import shutil
 from functools import partial
@@ -123,4 +124,28 @@ def cross_validation(device: torch.device) -> None:
     (mine,) = race(ours, rounds=3)
     row(
         f"{len(y):,} × {X.shape[1]}", len(curve.costs), duration(mine), duration(best[0]), best[1], ratio(best[0], mine)
+    )
+
+
+def firth(device: torch.device) -> None:
+    """`firth=True` against firthmodels, the estimate alone"""
+    from firthmodels import FirthLogisticRegression
+
+    header("Rows × columns", "Ours", "Theirs", "Its settings", "Ratio", "Our profile intervals")
+    X, y = correlated(100_000, 50)
+    X, best = X.astype(np.float64), (np.inf, "")
+    result = fit(X, y, firth=True)
+    for backend, threads, tol in itertools.product(("numpy", "numba"), (1, 2), (1e-1, 1e-4)):
+        model = FirthLogisticRegression(backend=backend, gtol=tol, xtol=tol)
+        (took,) = race(partial(limited, threads, partial(model.fit, X, y)), rounds=2)
+        if np.abs(model.coef_ - result._estimates[:-1]).max() < ACCURACY:
+            best = min(best, (took, f"{backend}, tol {tol:g}, {threads} thr."))
+    (ours,) = race(partial(fit, X, y, firth=True))
+    row(
+        "100,000 × 50",
+        duration(ours),
+        duration(best[0]),
+        best[1],
+        ratio(best[0], ours),
+        duration(seconds(result.inference)),
     )

@@ -115,3 +115,29 @@ def test_svmlight_files(command, data):
     predictions = [int(line.split(",")[1]) for line in command("predict", "model", data / "a1a.t").out.splitlines()[1:]]
     truth = [int(line.split()[0]) for line in (data / "a1a.t").read_text().splitlines()]
     assert len(found["coefficients"]) == 119 and (np.array(predictions) == truth).sum() == 26_078
+
+
+def test_rs_deviances(command, data):
+    for options, expected in [
+        (["ucla_binary.csv", "--target", "admit", "--categorical", "rank"], [499.977, 458.517, 470.517]),
+        (["menarche.csv", "--trials", "Total"], [3693.884, 26.703, 114.76]),
+    ]:
+        found = command("train", data / options[0], *options[1:], "--json")
+        assert [found[name] for name in ("null_deviance", "deviance", "aic")] == pytest.approx(expected, abs=5e-3)
+        assert found["std_error_kind"] == "model-based"
+
+
+def test_firth_and_clusters(command, data):
+    found = command("train", data / "endometrial.csv", "--firth", "--json")
+    assert found["intervals"]["NV"] == pytest.approx([0.6097244, 7.8546317], rel=2e-5)
+    options = ["train", data / "ucla_binary.csv", "--target", "admit"]
+    assert "on 4 clusters" in command(*options, "--cluster", "rank").out
+    assert "robust" in command(*options, "--weight", "gpa").out
+    assert "--cluster cannot be used with --firth" in command(*options, "--cluster", "rank", "--firth", code=1).err
+
+
+def test_a_weight_repeats_a_group_of_trials(command, data, tmp_path):
+    header, *rows = (data / "menarche.csv").read_text().splitlines()
+    (tmp_path / "weighted.csv").write_text("\n".join([f"w,{header}", *(f"2,{row}" for row in rows)]))
+    found = command("train", "weighted.csv", "--features", "Age", "--trials", "Total", "--weight", "w", "--json")
+    assert found["aic"] == pytest.approx(2 * 114.755 - 4, abs=5e-3)

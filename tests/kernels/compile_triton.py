@@ -50,7 +50,7 @@ for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
         logistic_cost(X, torch.zeros(m), w, 0.5)
     X, w = torch.zeros(48, 64, dtype=dtype).T, torch.zeros(48, dtype=torch.float64)
     logistic_cost(X, y[:, 0], w)
-    gpu.linear(X, Labels(y[:, 0] > 0, y[:, 0].double(), y[:, 0]), w, 0.5, w, w.new_empty(64), True)
+    gpu.linear(X, Labels(y[:, 0] > 0, y[:, 0].double(), y[:, 0], y[:, 0]), w, 0.5, w, w.new_empty(64), True)
 huge = torch.zeros(1).expand(2**16, 2**16)
 bce_cost(huge, huge)
 assert "%size: i64" in list(compiled.values())[-1].asm["ttir"]

@@ -152,7 +152,7 @@ def test_the_table_is_named_and_the_command_prints_the_same(command):
 def test_a_coefficient_with_no_finite_value_is_infinite():
     table = ends_as("separated", FRAME.assign(flag=~Y & (AGE < 22)), Y, match="flag=true").inference()
     assert table.estimates.isinf().tolist() == [False] * 5 + [True]
-    assert str(table).splitlines()[-1].split() == ["flag=true", "-inf", *"-----", "0"]
+    assert str(table).splitlines()[-2].split() == ["flag=true", "-inf", *"-----", "0"]
 
 
 def test_models_pass_between_python_and_the_command(command):

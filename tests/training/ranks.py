@@ -40,6 +40,8 @@ def problems():
         "sparse lasso": (scipy.sparse.hstack([X, levels], "csr"), y, {"l1": 6e-5}),
         "cross-validated": (np.column_stack([X, noise[:, :9]]), y, {"l2": "cv", "folds": np.arange(len(y)) % 3}),
         "many labels": (X, noise[:, :8] + X[:, 1:] > np.append(np.zeros(7), 99), {"l2": 0.01}),
+        "offset": (X, y, {"offset": noise[:, 0], "sample_weight": noise[:, 1] ** 2}),
+        "firth": (np.column_stack([X, rare]), y, {"firth": True}),
         "very tall": (np.tile(X, (30, 1)), np.tile(y, 30), {}),
         "sparse": (scipy.sparse.csr_array(X), y, {"l2": 0.01}),
         "wide": (
@@ -62,7 +64,8 @@ def summary(X, y, **options):
         result = fit(X, y, **options)
     numbers = [] if "completely" in result.message else [result.cost, *coefficients(result)[:2]]
     if result.status == "converged" and not (result.l1 or result.l2):
-        numbers.append(result.inference().std_errors[1].item())
+        table = result.inference(clusters=np.floor(10 * X[:, 1]) if "offset" in options else None)
+        numbers += [table.std_errors[1].item(), table.upper[1].item(), result.aic, result.null_deviance]
     return [result.status, result.separating_columns, result.dependent_columns], numbers
 
 

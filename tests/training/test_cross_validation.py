@@ -59,6 +59,7 @@ def test_a_column_on_a_small_scale_is_waited_for(name):
     X = random.standard_normal((400, 31))
     y = labels(3 * X[:, 0], random)
     assert fit(X * np.append(1e-4, np.ones(30)), y, **{name: "cv"}).validation.costs.min() < 0.55
+    assert fit(X[:, :3] * [1, 1, 1e16], y, **{name: "cv"}).validation.costs.min() < 0.55
 
 
 @pytest.mark.parametrize("name", ["l1", "l2"])
@@ -72,7 +73,7 @@ def test_separated_data_and_plentiful_data_end(name):
     ("folds", "words"),
     [
         (1, "from 2"),
-        (2.5, "count.*2.5"),
+        (2.5, "40 rows.*2.5"),
         ([0, 1], r"40 rows.*\(2,\)"),
         ([0] * 40, "makes 1"),
         (41, "fewer folds"),

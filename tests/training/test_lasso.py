@@ -145,3 +145,22 @@ def test_the_estimators_l1_ratio_is_scikit_learns():
 def test_impossible_options(work, options, words):
     with pytest.raises(ValueError, match=words):
         work(*base_data(), **options)
+
+
+@pytest.mark.parametrize("kind", ["far from 0", "powers", "large powers"])
+def test_nearly_dependent_columns_take_few_steps(kind):
+    X, y = np.random.default_rng(1).standard_normal((300, 8)), base_data(300)[1]
+    x = np.random.default_rng(0).uniform(0, 10 if kind == "powers" else 300, 300)
+    X = X + 1e5 if kind == "far from 0" else np.vander(x, 8)[:, :-1]
+    result, unpenalised = (fit(X, y, l1=l1, bias=kind != "far from 0") for l1 in (1e-3, 0))
+    bound = unpenalised.cost + 1e-3 * unpenalised.unit.weight.abs().sum().item()
+    assert result.iterations < 60 and unpenalised.cost <= result.cost <= bound * (1 + 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:The fit ended as 'stalled'")
+@pytest.mark.parametrize("fill", [1e12, 1e20, 1e36])
+def test_fill_values_in_several_columns_give_no_false_verdict(fill):
+    X, y = base_data()
+    X[:2], y[:2] = fill, [0, 1]
+    result = fit(X, y, l1=0.01)
+    assert result.status == "stalled" or result.cost < 0.56

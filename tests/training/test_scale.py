@@ -72,7 +72,7 @@ def test_a_memory_map_is_fitted_under_a_cap_of_a_tenth_of_it(tmp_path):
     np.save(tmp_path / "y.npy", np.tile(y, 60))
     program = """
 X, y = np.load("X.npy", mmap_mode="r"), np.load("y.npy", mmap_mode="r")
-fit(X[:20_000], y[:20_000]).inference()
+fit(X[:500_000], y[:500_000]).inference()
 cap(48)
 try:
     sys.exit(f"the cap let {np.array(X).shape} through")

@@ -80,17 +80,20 @@ def _parser(default_solver: str) -> argparse.ArgumentParser:
     add("--categorical", metavar="A,B", help="treat these columns as categories")
     add("--weight", metavar="COL", help="how many times each row counts")
     add("--trials", metavar="COL", help="the target counts successes out of this column")
+    add("--offset", metavar="COL", help="a fixed term in each row's logit; predict needs it too")
+    add("--cluster", metavar="COL", help="give standard errors clustered on this column")
     add("--positive", metavar="CLASS", help="the positive class, against all others (default: the later of two)")
     _add_text_options(add)
     add("--l1", type=_penalty, default=0.0, metavar="X", help="add X * sum |w| to J, the lasso; cv chooses X")
     add("--l2", type=_penalty, default=0.0, metavar="X", help="add (X / 2) * sum w^2 to J; cv chooses X")
     add("--standardize", action="store_true", help="penalise the weights of standardised columns")
     add("--folds", type=int, metavar="N", help="the folds for cv (default: 5)")
+    add("--firth", action="store_true", help="Firth's bias-reduced estimate, which is finite under separation")
     add("--no-bias", action="store_true", help="fit no intercept")
     add(
         "--solver",
         choices=["auto", "gd"],
-        help=f"default: {default_solver}" + ", or auto with --l1" * (default_solver != "auto"),
+        help=f"default: {default_solver}" + ", or auto with --l1 or --firth" * (default_solver != "auto"),
     )
     add("--lr", type=float, metavar="X", help="textbook gradient descent with this fixed rate")
     add("--max-iter", type=int, metavar="N", help="the most steps to take")
@@ -131,7 +134,7 @@ def main(arguments: Sequence[str] | None = None, default_solver: str = "auto") -
     try:
         _check_outputs(options)
         if options.command == "train":
-            options.solver = options.solver or ("auto" if options.l1 else default_solver)
+            options.solver = options.solver or ("auto" if options.l1 or options.firth else default_solver)
             from .train import train
 
             return train(options)

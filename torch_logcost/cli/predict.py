@@ -13,7 +13,7 @@ from ..model_file import read_model
 from ..tabular import encoder
 from ..tabular.columns import Cells
 from ..tabular.readers import read_table
-from ..tabular.schema import Schema
+from ..tabular.schema import Column, Schema
 from ..tabular.table import Table
 from ..tabular.training_data import split_names
 from ..tabular.values import Categories
@@ -35,8 +35,9 @@ def predict(options: Namespace) -> int:
         raise ValueError(f"--keep {clashes[0]} would give the output two columns of that name")
     y, weight = _labels(table, schema)
     rows = len(np.trim_zeros(~table.empty_rows, "b"))  # an empty row between others keeps its place
+    offset, missing = _offset(table, schema)
     X, gaps = encoder.apply(table, schema)
-    logits = logits_of(X, state)
+    logits, gaps = logits_of(X, state) + offset, gaps + missing
     for gap in gaps:
         logits[gap.rows] = np.nan
     logits, gaps = logits[:rows], [gap._replace(rows=gap.rows[gap.rows < rows]) for gap in gaps]
@@ -77,6 +78,20 @@ def _read(options: Namespace, schema: Schema) -> Table:
     if table.sparse is None and schema.positions is not None and not (table.has_header and all(map(table.has, names))):
         encoder.name_by_position(table, schema)
     return table
+
+
+def _offset(table: Table, schema: Schema) -> tuple[np.ndarray | float, list[encoder.Gap]]:
+    """And the rows that lack it."""
+    if schema.offset is None:
+        return 0.0, []
+    if not table.has(schema.offset):
+        raise ValueError(f"the model was fitted with an offset, so the file needs the column {schema.offset!r}")
+    values, gaps = encoder.apply(table, schema._replace(columns=[Column(schema.offset, decimal=_decimal(schema))]))
+    return values @ np.ones(1), gaps
+
+
+def _decimal(schema: Schema) -> str | None:
+    return next((column.decimal for column in schema.columns if column.decimal), None)
 
 
 def _labels(table: Table, schema: Schema) -> tuple[np.ndarray | None, np.ndarray | None]:

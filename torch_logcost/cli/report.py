@@ -4,9 +4,12 @@ import json
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._text import aligned, counted, printable
 from ..tabular.training_data import Training
 from ..training.inference import Inference
+from ..training.likelihood import Likelihood
 from ..training.result import FitResult
 from .scores import Scores
 
@@ -18,12 +21,17 @@ class Report(NamedTuple):
     held_out: Scores | None
 
 
-def _table(result: FitResult) -> tuple[Inference, str]:
+def _table(result: FitResult, data: Training) -> tuple[Inference, str]:
     """And why it has no standard errors, if it has none."""
     try:
-        return result.inference(), ""
+        # Trials are counts, so it is the weight column alone that must be whole.
+        repeats = 1.0 if data.trials is None else np.where(data.trials > 0, data.trials, 1)
+        robust = data.weight is not None and not np.allclose(
+            data.weight / repeats, np.round(data.weight / repeats), 1e-14, 0
+        )
+        return result.inference(robust=robust or data.clusters is not None, clusters=data.clusters), ""
     except ValueError as error:
-        return result._table(), f"{str(error).capitalize()}."
+        return result._table(), f"{str(error)[0].upper()}{str(error)[1:]}."
 
 
 def as_json(report: Report) -> str:
@@ -31,7 +39,7 @@ def as_json(report: Report) -> str:
         return value if math.isfinite(value) else None
 
     data, result, fitted, held_out = report
-    table, names, has_bias = _table(result)[0], data.schema.feature_names, result.unit.bias is not None
+    table, names, has_bias = _table(result, data)[0], data.schema.feature_names, result.unit.bias is not None
     errors, p_values = ([finite(value) for value in values.tolist()] for values in (table.std_errors, table.p_values))
     intervals = [
         [low, high] if low == low else None
@@ -54,6 +62,8 @@ def as_json(report: Report) -> str:
             "p_values": dict(zip(names, p_values[has_bias:], strict=True)),
             "intervals": dict(zip(names, intervals[has_bias:], strict=True)),
             "intercept_std_error": errors[0] if has_bias else None,
+            "std_error_kind": table.kind or None,
+            **{name: finite(getattr(result, name)) for name in Likelihood._fields},
             "accuracy": fitted.accuracy,
             "auc": finite(fitted.auc),
             "holdout": held_out and {name: finite(value) for name, value in held_out._asdict().items()},
@@ -64,7 +74,7 @@ def as_json(report: Report) -> str:
 
 def as_text(report: Report) -> str:
     data, result, fitted, held_out = report
-    (table, note), schema = _table(result), data.schema
+    (table, note), schema = _table(result, data), data.schema
     lines = [
         f"Target {schema.target}: the positive class is {schema.classes.positive}, against {schema.classes.negative}."
     ]
@@ -81,6 +91,9 @@ def as_text(report: Report) -> str:
         if scores
     ]
     lines += [*aligned([["", "rows", "J", "accuracy", "AUC"], *cells]), ""]
+    figures = f"Log-likelihood {result.log_likelihood:.3f}, deviance {result.deviance:.3f}"
+    aic = f", AIC {result.aic:.3f}" * math.isfinite(result.aic)
+    lines.append(f"{figures}, null deviance {result.null_deviance:.3f}{aic}.")
     if (curve := result.validation) is not None:
         best = curve.costs.argmin()
         held = f"{curve.costs[best]:.6f} ± {curve.std_errors[best]:.6f}"

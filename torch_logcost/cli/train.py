@@ -33,6 +33,8 @@ def train(options: Namespace) -> int:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
     if options.folds is not None and "cv" not in (options.l1, options.l2):
         raise ValueError("--folds needs --l1 cv or --l2 cv")
+    if options.cluster and (other := next((name for name in ("l1", "l2", "firth") if getattr(options, name)), None)):
+        raise ValueError(f"--cluster cannot be used with --{other}, which gives no sandwich errors")
     # Reading leaves Python's lock free, so torch and the kernels load in its shadow.
     with ThreadPoolExecutor(1) as reader:
         reading = reader.submit(_read, options)
@@ -55,14 +57,23 @@ def train(options: Namespace) -> int:
     held = _held_out_rows(data.y, options.holdout)
     weight = data.weight if not held.any() else ~held * (1.0 if data.weight is None else data.weight)
     shared = {name: getattr(options, name) for name in ("standardize", "max_iter", "device")}
-    shared |= {"sample_weight": weight, "bias": not options.no_bias, "progress": sys.stderr.isatty()}
+    shared |= {
+        "sample_weight": weight,
+        "offset": data.offset,
+        "bias": not options.no_bias,
+        "progress": sys.stderr.isatty(),
+    }
     own = {
-        name: value for name in ("l1", "l2", "folds", "solver", "lr") if (value := getattr(options, name)) is not None
+        name: value
+        for name in ("l1", "l2", "folds", "firth", "solver", "lr")
+        if (value := getattr(options, name)) is not None
     }
     result = fit_quietly(data.X, data.y, **shared, **own)  # the report says how it ended
     result.column_names = data.schema.feature_names
+    if options.weight and data.trials is not None:
+        _repeat_binomials(result, data, weight)
     model = Model.of(result, data.schema)
-    logits = logits_of(data.X, model.state)
+    logits = logits_of(data.X, model.state) + (0 if data.offset is None else data.offset)
     fitted, held_out = (
         score(logits[rows], data.y[rows], None if data.weight is None else data.weight[rows]) if rows.any() else None
         for rows in (~held, held)
@@ -86,6 +97,17 @@ def train(options: Namespace) -> int:
     return 0 if converged else NOT_CONVERGED
 
 
+def _repeat_binomials(result: "FitResult", data: Training, weight: Any) -> None:
+    """A weight repeats a group of trials, where `fit` saw one larger group."""
+    import torch
+
+    from ..training.likelihood import log_binomials
+
+    y, trials, weight = (torch.tensor(each, dtype=torch.float64) for each in (data.y, data.trials, weight))
+    change = float((log_binomials(y, trials) * weight / trials).nansum() - log_binomials(y, weight).sum())
+    result.log_likelihood, result.aic = result.log_likelihood + change, result.aic - 2 * change
+
+
 def _lasso_path(data: Training, result: "FitResult", options: dict[str, Any]) -> "list[FitResult]":
     """From where every weight is 0 down to the result's own penalty."""
     from ..training.fit import fit_path
@@ -100,7 +122,10 @@ def _lasso_path(data: Training, result: "FitResult", options: dict[str, Any]) ->
 def _read(options: Namespace) -> Training:
     if sys.platform == "linux":  # there it is this thread's alone, and Arrow's; the imports cannot be shared out
         os.nice(10)
-    table = read_table(options.file or EXAMPLE, text_options(options)._replace(as_text=listed(options.categorical)))
+    table = read_table(
+        options.file or EXAMPLE,
+        text_options(options)._replace(as_text=[*listed(options.categorical), *filter(None, [options.cluster])]),
+    )
     return training_data(table, Roles(*(getattr(options, name) for name in Roles._fields)))
 
 

@@ -41,11 +41,12 @@ class Batch(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """What the loss needs of each row besides its logit: vectors of one length. A row of weight 0 counts nowhere."""
+    """What the loss needs of each row besides X: vectors of one length. A row of weight 0 counts nowhere."""
 
     target: Tensor
     weight: Tensor | None = None
     pos_weight: Tensor | None = None
+    offset: Tensor | None = None  # added to the logit
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Labels":
         return Labels._make([None if vector is None else change(vector) for vector in self])

@@ -91,9 +91,9 @@ def linear(
     gradient = w.new_zeros(len(w) + 1, dtype=torch.promote_types(w.dtype, widest_dtype(w.device)))
     total = gradient.new_zeros(())
     for rows, chunk in _chunks(X, shift, w.dtype):
-        y, weight, pos_weight = labels.map(itemgetter(rows))
+        y, weight, pos_weight, offset = labels.map(itemgetter(rows))
         chunk = chunk if weight is None else without_junk(chunk, weight == 0)
-        logits = _times(chunk, w) + b
+        logits = _times(chunk, w) + (b if offset is None else offset.to(w.dtype) + b)
         total += elementwise(Batch(logits, y, weight, pos_weight, weight), 1.0, None, logits)
         if slopes is not None:
             slopes[rows] = logits

@@ -139,6 +139,22 @@ def apply_encoder(native: Any, schema: Schema) -> Any:
     return X
 
 
+def split_offset(native: Any, name: str) -> tuple[Any, str, np.ndarray]:
+    """The frame without its offset column; that column's own name; and its numbers."""
+    frame = _Frame(native)
+    try:
+        name = find_name(name, frame.keys)
+    except ValueError as error:
+        raise ValueError(f"the offset is needed, but {error}") from None
+    values = Cells(frame.table([name]), name, first_row=0).numbers()[0]
+    _refuse_missing(f"column {name!r}", values, frame.index)
+    return (
+        frame.frame.drop([frame.keys[name]]).to_native(),
+        name,
+        np.asarray(values.dense() if isinstance(values, Stored) else values),
+    )
+
+
 def read_labels(y: Any) -> np.ndarray | Categories:
     """A column of any kind as numbers or categories."""
     if hasattr(y, "columns") and len((frame := _Frame(y)).keys) == 1:

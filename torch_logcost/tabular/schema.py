@@ -24,6 +24,7 @@ class Schema(NamedTuple):
     positions: list[str] | None = None  # every column of a training table that had no names
     missing: list[str] | None = None  # the user's own markers
     trials: str | None = None
+    offset: str | None = None  # the column that is added to each logit
 
     @classmethod
     def unnamed(cls, width: int, classes: Classes, is_sparse: bool) -> "Schema":

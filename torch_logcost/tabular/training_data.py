@@ -11,6 +11,7 @@ from .schema import Classes, Column, Schema
 from .table import Table
 from .values import Categories, Values, has_missing, is_missing
 
+CLUSTER = "--cluster"  # its column may be a feature too, so it goes by this name
 FEW_GROUPS = 8  # rows; with more, counts of successes would take more than two values
 
 
@@ -24,6 +25,8 @@ class Roles(NamedTuple):
     weight: str | None = None
     trials: str | None = None
     positive: str | None = None
+    offset: str | None = None
+    cluster: str | None = None
 
 
 class Training(NamedTuple):
@@ -35,6 +38,9 @@ class Training(NamedTuple):
     missing: dict[str, int]
     unused: dict[str, str]
     notes: list[str]
+    trials: np.ndarray | None  # `weight` includes them
+    offset: np.ndarray | None
+    clusters: np.ndarray | None
 
 
 class _Names(NamedTuple):
@@ -43,6 +49,8 @@ class _Names(NamedTuple):
     trials: str | None
     features: list[str]
     categorical: list[str]
+    offset: str | None
+    cluster: str | None
 
 
 def training_data(table: Table, roles: Roles) -> Training:
@@ -50,6 +58,10 @@ def training_data(table: Table, roles: Roles) -> Training:
     names = _find_roles(table, roles)
     response: dict[str, Any] = {names.target: _read_target(table, names)}
     response |= {name: _read_counts(table, name) for name in (names.weight, names.trials) if name}
+    if names.offset:
+        response[names.offset] = Cells(table, names.offset).numbers()[0]
+    if names.cluster:
+        response[CLUSTER] = Cells(table, names.cluster).categories()
     # Numbers go straight to their place in X, which serves as it is if no row goes and no category comes.
     X: Any = np.empty((table.rows, len(names.features)), order="F")
     columns, values, unused = encoder.survey(
@@ -77,9 +89,14 @@ def training_data(table: Table, roles: Roles) -> Training:
     else:
         first = int(table.sparse[:, 0].nnz == 0)  # most files count from 1
         columns, X = [Column(str(j)) for j in range(first, table.sparse.shape[1])], table.sparse[rows, first:]
-    schema = Schema(columns, names.target, classes, positions, table.missing, names.trials)
+    schema = Schema(columns, names.target, classes, positions, table.missing, names.trials, names.offset)
     missing = {name: count for name, gap in gaps.items() if (count := int(gap.sum()))}
-    return Training(X, y, weight, schema, int(filled.sum()) - len(y), missing, unused, table.notes)
+    by_row = (
+        response.get(names.trials or ""),
+        response.get(names.offset or ""),
+        response[CLUSTER].codes if names.cluster else None,
+    )
+    return Training(X, y, weight, schema, int(filled.sum()) - len(y), missing, unused, table.notes, *by_row)
 
 
 def split_names(table: Table, names: str | None) -> list[str]:
@@ -89,21 +106,25 @@ def split_names(table: Table, names: str | None) -> list[str]:
 
 
 def _find_roles(table: Table, roles: Roles) -> _Names:
-    if table.sparse is not None and any((roles.features, roles.drop, roles.categorical, roles.weight, roles.trials)):
-        raise ValueError("--features, --drop, --categorical, --weight and --trials do not apply to an svmlight file")
+    if table.sparse is not None and any(roles._replace(target=None, positive=None)):
+        raise ValueError("options that name columns, such as --features and --weight, do not apply to an svmlight file")
     if table.sparse is None and len(table.columns) < 2:
         raise ValueError("the file needs a target and a feature, separated by commas, semicolons, tabs or spaces")
-    weight, trials = (table.find(name) if name else None for name in (roles.weight, roles.trials))
-    taken = {*split_names(table, roles.drop), weight, trials}
+    special = (roles.weight, roles.trials, roles.offset, roles.cluster)
+    weight, trials, offset, cluster = (table.find(name) if name else None for name in special)
+    taken = {*split_names(table, roles.drop), weight, trials, offset, cluster}
     ordinary = [name for name in table.columns if name not in table.row_names] or list(table.columns)
     target = table.find(roles.target) if roles.target else ordinary[-1]
     chosen = split_names(table, roles.features)
     if target in (*taken, *chosen):
-        raise ValueError(f"{target!r} is the target, so it cannot also be a feature, a weight or dropped; see --target")
-    if both := [name for name in (weight, trials) if name in chosen or (name and weight == trials)]:
-        raise ValueError(f"{both[0]!r} cannot be more than one of a feature, the weight and the trials")
+        raise ValueError(f"{target!r} is the target, so it cannot also have another role, or be dropped; see --target")
+    if both := [
+        name for name in (weight, trials, offset) if name and [*chosen, weight, trials, offset].count(name) > 1
+    ]:
+        raise ValueError(f"{both[0]!r} cannot be more than one of a feature, the weight, the trials and the offset")
+    taken -= {cluster} & {*chosen}
     features = [name for name in dict.fromkeys(chosen or table.columns) if name not in taken and name != target]
-    return _Names(target, weight, trials, features, split_names(table, roles.categorical))
+    return _Names(target, weight, trials, features, split_names(table, roles.categorical), offset, cluster)
 
 
 def _read_target(table: Table, names: _Names) -> Values:

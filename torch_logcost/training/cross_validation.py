@@ -16,7 +16,8 @@ from .result import Validation
 from .solver import Status
 
 STEPS_PER_DECADE = {"l1": 10, "l2": 4}
-MAX_DECADES = 16
+MAX_DECADES = 16  # past where every column has room
+MODEST_EFFECT = 0.3  # on the logit, of one standard deviation
 PATIENCE = 3  # penalties past the best, before the curve may count as turned or as flat
 LONG_PAST = 1.4  # decades
 FLAT = 1e-6  # a change in the held-out cost, as a share of it, that is not worth going on for
@@ -83,15 +84,23 @@ class _Search:
             return max(path.strongest_l1(penalty) for path in fold.paths) or 1.0
         return float((fold.shared.data.variance / penalty.ridge).sum()) / 4 or 1.0
 
+    def _reach(self) -> float:
+        """A penalty that leaves even the column of the smallest scale room for a modest effect."""
+        data, penalty = self._folds[0].shared.data, self._folds[0].shared.penalty(1, 1)
+        sizes = np.maximum(data.layout.weights(data.typical_size), np.sqrt(data.variance)) / penalty.lasso
+        size = max(float(sizes[data.variance > 0].min(initial=math.inf)), 1e-140)
+        return size / math.sqrt(data.rows) if self._name == "l1" else (size / MODEST_EFFECT) ** 2 / data.rows
+
     def _walk(self, start: float, way: int) -> None:
         per_decade = STEPS_PER_DECADE[self._name]
         walked: list[float] = []
-        for step in range(MAX_DECADES * per_decade):
+        reach = min(start, self._reach()) if way < 0 else math.inf
+        for step in range(int((MAX_DECADES + max(math.log10(start) - math.log10(reach), 0)) * per_decade)):
             penalty = start * 10 ** (way * step / per_decade)
             if penalty not in self._costs and not self._try(penalty):
                 return
             walked.append(penalty)
-            if self._has_ended(walked) and (way > 0 or not self._has_signal_left()):
+            if penalty <= reach and self._has_ended(walked) and (way > 0 or not self._has_signal_left()):
                 return
 
     def _pair(self, penalty: float) -> tuple[float, float]:

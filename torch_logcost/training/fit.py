@@ -21,6 +21,7 @@ from .data.collectives import Collectives
 from .data.inputs import Inputs, encode_inputs
 from .data.label_matrix import LabelMatrix, has_many_labels
 from .data.response import Response
+from .firth import MAX_FIRTH_COLUMNS
 from .path import Paths, Shared, keeps_matrices
 from .problem import Problem
 from .result import ConvergenceWarning, FitResult, combine, conclude
@@ -38,6 +39,8 @@ def fit(
     l2: float | Literal["cv"] = 0.0,
     standardize: bool = False,
     folds: int | Vector = 5,
+    offset: Vector | str | None = None,
+    firth: bool = False,
     sample_weight: Vector | None = None,
     bias: bool = True,
     solver: str = "auto",
@@ -59,6 +62,8 @@ def fit(
             "cv", for the value with the least J on held-out rows.
         standardize: penalise each weight times its column's standard deviation. Results stay in the user's units.
         folds: for "cv", a count of stratified folds, or each row's fold.
+        offset: (m,), or the name of a frame's column: a fixed term in each row's logit.
+        firth: give Firth's bias-reduced estimate, which is finite under separation. Up to 500 columns, and no penalty.
         sample_weight: (m,), not negative. Whole numbers equal repeated rows.
         bias: whether there is an intercept.
         solver: "auto" is preconditioned L-BFGS, Newton-CG on wide data, or proximal Newton with `l1`;
@@ -80,6 +85,8 @@ def fit(
     options = _Options(
         standardize=standardize,
         folds=folds,
+        firth=firth,
+        offset=offset,
         sample_weight=sample_weight,
         bias=bias,
         solver=solver,
@@ -100,6 +107,7 @@ def fit_path(
     *,
     l1s: Iterable[float] | float | None = None,
     standardize: bool = False,
+    offset: Vector | str | None = None,
     sample_weight: Vector | None = None,
     bias: bool = True,
     solver: str = "auto",
@@ -119,6 +127,7 @@ def fit_path(
     """
     options = _Options(
         standardize=standardize,
+        offset=offset,
         sample_weight=sample_weight,
         bias=bias,
         solver=solver,
@@ -134,6 +143,8 @@ def fit_path(
 class _Options(NamedTuple):
     standardize: bool = False
     folds: Any = 5
+    offset: Vector | str | None = None
+    firth: bool = False
     sample_weight: Vector | None = None
     bias: bool = True
     solver: str = "auto"
@@ -187,7 +198,7 @@ def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: _
     """`penalties` are pairs of l1 and l2."""
     device = resolve_device(options.device, X)
     ranks = Collectives(options.group, device)
-    inputs = encode_inputs(X, y, ranks, sample_weight=options.sample_weight, folds=options.folds)
+    inputs = encode_inputs(X, y, options.offset, ranks, sample_weight=options.sample_weight, folds=options.folds)
     blocks: RowBlocks
     response: Response
     matrix: LabelMatrix | None
@@ -197,14 +208,19 @@ def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: _
         blocks = RowBlocks(inputs.X, device)
         matrix = LabelMatrix(inputs.y, blocks.rows) if has_many_labels(inputs.y) else None
         labels = inputs.y if matrix is None else torch.zeros(blocks.rows, dtype=torch.bool, device="cpu")
-        response = Response(labels, options.sample_weight, blocks)
+        response = Response(labels, options.sample_weight, blocks, inputs.offset)
         settings = _settings(options, blocks.is_rounded)
+        if settings.firth and blocks.columns > MAX_FIRTH_COLUMNS:
+            raise ValueError(
+                f'firth takes at most {MAX_FIRTH_COLUMNS} columns, but X has {blocks.columns:,}; use l2="cv"'
+            )
         return {
             "number of columns": blocks.columns,
             "number of labels": matrix and matrix.count,
             "dtype of X": blocks.dtype,
             "sparseness of X": blocks.is_sparse,
             "kind of device": device.type,
+            "use of an offset": response.has_offset,
             "bias": bool(options.bias),
             "standardize": bool(options.standardize),
             "number of folds": options.folds if isinstance(options.folds, Integral) else None,
@@ -221,6 +237,8 @@ def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: _
     ):
         agreed = _agreed(ranks.all_gather(prepare))
         data = centred(blocks, response, ranks, agreed["bias"], is_one_label=matrix is None)
+        if agreed["settings"].firth and not response.has_whole_weights(ranks):
+            raise ValueError("firth needs a sample_weight of whole numbers, since its penalty depends on their scale")
         problem = Problem(data, matrix, agreed["settings"], agreed["standardize"], report, announce)
         pairs, validation = agreed["pair of l1 and l2"], None
         if pairs and "cv" in pairs[0]:
@@ -245,8 +263,8 @@ def _solve(problem: Problem, pairs: list[Any], inputs: Inputs) -> dict[Any, FitR
         for number, (pair, results) in enumerate(found.items(), 1):
             problem.announce(f"Penalty {number} of {len(found)}" if len(found) > 1 else "Minimising J")
             forget = number == len(found) or not keeps_matrices(problem.data, len(labels))
-            for outcome in paths.solve(pair[0], pair[1], forget):
-                results.append(conclude(outcome, inputs))
+            for path, outcome in zip(paths.each, paths.solve(pair[0], pair[1], forget), strict=True):
+                results.append(conclude(outcome, inputs, path.baselines))
                 results[-1]._strongest_l1 = strongest
                 if problem.label_matrix is not None:
                     problem.announce(f"Label {len(results)} of {problem.label_count}")
@@ -260,6 +278,8 @@ def _checked_pair(l1: Any, l2: Any, settings: Settings) -> tuple[Any, Any]:
     other = 'solver="gd"' if settings.lr is None else "lr"
     if pair[0] and settings.solver == "gd":
         raise ValueError(f"l1 cannot be used with {other}, since gradient descent gives no exact zeros; leave that out")
+    if settings.firth and (any(pair) or settings.solver == "gd"):
+        raise ValueError(f"firth cannot be used with {'l1' if pair[0] else 'l2' if pair[1] else other}; leave one out")
     if "cv" in pair and settings.lr is not None:
         raise ValueError('l2="cv" cannot be used with lr, since no one rate suits every penalty; leave lr out')
     return pair
@@ -291,7 +311,9 @@ def _settings(options: _Options, is_rounded: bool) -> Settings:
         raise ValueError(f"max_iter must be a whole number, 0 or more, but is {max_iter!r}")
     if tol is None:
         tol = FLOAT32_TOL if is_rounded else FLOAT64_TOL
-    return Settings(solver, lr, MAX_ITER[solver] if max_iter is None else int(max_iter), _number("tol", tol))
+    return Settings(
+        solver, lr, MAX_ITER[solver] if max_iter is None else int(max_iter), _number("tol", tol), bool(options.firth)
+    )
 
 
 def _agreed(ranks: list[dict[str, Any]]) -> dict[str, Any]:

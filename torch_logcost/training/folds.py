@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .data.dataset import Dataset
+from .data.groups import group_codes
 from .data.response import Response
 
 MAX_FOLDS = 1000
@@ -16,32 +17,14 @@ MAX_FOLDS = 1000
 
 def held_out_rows(data: Dataset, labels: Iterable[Response], folds: Any) -> list[Tensor]:
     """A mask of this rank's rows for each fold. `folds` is a count, or each row's fold."""
-    names = data.ranks.all_gather(lambda: _names(folds, data.X.rows))
-    if isinstance(folds, Integral):
-        every, codes = np.arange(int(folds)), _stratified(data, labels, int(folds))
-    else:
-        every, codes = np.unique(np.concatenate([each for each in names if len(each)])), np.asarray(_on_host(folds))
-    if not 2 <= len(every) <= MAX_FOLDS:
-        raise ValueError(f"folds must make 2 to {MAX_FOLDS} folds, but makes {len(every)}")
-    return [torch.from_numpy(np.asarray(codes == name)).to(data.X.device) for name in every]
-
-
-def _on_host(folds: Any) -> Any:
-    return folds.cpu() if isinstance(folds, Tensor) else folds
-
-
-def _names(folds: Any, rows: int) -> np.ndarray:
-    if isinstance(folds, Integral):
-        if not 2 <= int(folds) <= MAX_FOLDS:
-            raise ValueError(f"folds must be from 2 to {MAX_FOLDS}, but is {folds}")
-        return np.empty(0)
-    codes = np.asarray(_on_host(folds))
-    if codes.shape != (rows,):
-        given = repr(folds) if not codes.ndim else f"of shape {codes.shape}"
-        raise ValueError(f"folds must be a count, or a fold for each of the {rows} rows, but is {given}")
-    if any(name is None or name != name for name in set(codes.tolist())):
-        raise ValueError("folds has a missing value")
-    return np.unique(codes)
+    is_counted = (data.response.shares(slice(0, data.X.rows)) > 0).cpu().numpy()
+    codes, count = (
+        (None, int(folds)) if isinstance(folds, Integral) else group_codes("folds", folds, is_counted, data.ranks)
+    )
+    if not 2 <= count <= MAX_FOLDS:
+        raise ValueError(f"folds must make from 2 to {MAX_FOLDS} folds, but makes {count}")
+    codes = _stratified(data, labels, count) if codes is None else codes
+    return [torch.from_numpy(codes == fold).to(data.X.device) for fold in range(count)]
 
 
 def _stratified(data: Dataset, labels: Iterable[Response], count: int) -> np.ndarray:

@@ -31,6 +31,8 @@ class Inference(_Statistics):
 
     names: Sequence[str] = ()
     level: float | None = None  # of the intervals
+    kind: str = ""  # of the standard errors
+    is_profile: bool = False  # whether the p values and intervals come from the likelihood, and not from those errors
 
     def only(self, rows: list[int]) -> "Inference":
         """These rows of the table."""
@@ -54,13 +56,21 @@ class Inference(_Statistics):
         ]
         names = list(self.names or map(str, range(count)))[:MAX_TABLE_ROWS]
         lines = aligned([["", *columns], *map(list, zip(names, *cells, strict=True))])
+        if self.kind:
+            lines.append(
+                f"Standard errors: {self.kind}." + " p and intervals: profile penalised likelihood." * self.is_profile
+            )
         return "\n".join(lines + [f"These are the first {MAX_TABLE_ROWS} of {count:,}."] * (count > MAX_TABLE_ROWS))
 
 
-def wald(names: list[str], estimates: np.ndarray, errors: np.ndarray, level: float) -> Inference:
+def wald(
+    names: list[str], estimates: np.ndarray, errors: np.ndarray, level: float, kind: str, profile: list[np.ndarray]
+) -> Inference:
+    """`profile` is empty, or the p values and interval ends to give in place of Wald's."""
     values, std_errors = torch.from_numpy(estimates), torch.from_numpy(errors)
     z_values, margin = values / std_errors, NormalDist().inv_cdf((1 + level) / 2) * std_errors
     p_values = torch.erfc(z_values.abs() / math.sqrt(2))
     found = Inference(values, std_errors, z_values, p_values, values - margin, values + margin)
-    found.names, found.level = names, level
+    found = Inference(*found[:3], *map(torch.from_numpy, profile)) if profile else found
+    found.names, found.level, found.kind, found.is_profile = names, level, kind, bool(profile)
     return found

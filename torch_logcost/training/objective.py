@@ -26,10 +26,7 @@ class Objective(NamedTuple):
     def evaluate(self, theta: np.ndarray) -> Point:
         data, response = self.data, self.data.response
 
-        sums = (
-            data.design.loss_sums(X, response.labels(rows), response.weights(rows), theta)
-            for rows, X in data.blocks(VIEW_ROWS)
-        )
+        sums = (data.design.loss_sums(X, response.of(rows), theta) for rows, X in data.blocks(VIEW_ROWS))
         means = data.add_up(sums, data.layout.size + 1)
         means /= response.weight_sum
         gradient, cost = means[:-1], float(means[-1])
@@ -47,7 +44,7 @@ class Objective(NamedTuple):
         """Each row's |ŷ − y|, times its share of the weight."""
         data, (rows, X) = self.data, block
         slopes = torch.empty(X.shape[0], dtype=torch.float64, device=X.device)
-        data.design.loss_sums(X, data.response.labels(rows), data.response.weights(rows), theta, slopes)
+        data.design.loss_sums(X, data.response.of(rows), theta, slopes)
         return slopes.abs_().div_(data.response.weight_sum)
 
     def gradient_magnitudes(self, theta: np.ndarray) -> np.ndarray:

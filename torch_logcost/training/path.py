@@ -1,6 +1,5 @@
 """Fits for one penalty after another, each of which starts where the last one ended."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -9,7 +8,8 @@ import numpy as np
 from .curvature.kernel_matrix import KernelMatrix
 from .curvature.schedule import WORTH_PASSES, Curvature
 from .data.dataset import Dataset
-from .diagnostics.separation import FINAL_MARGIN
+from .firth import minimise_firth
+from .likelihood import Baselines, baselines, null_bias
 from .objective import Objective, Point
 from .penalties import Penalty
 from .set_aside import Outcome, minimise
@@ -32,7 +32,9 @@ class Path:
 
     def __init__(self, data: Dataset, settings: Settings, report: Report, kernel: Callable[[], KernelMatrix]) -> None:
         self.data, self._settings, self._report, self._kernel = data, settings, report, kernel
-        self.theta = _flat_theta(data, settings)
+        self._null_bias = null_bias(data)
+        is_textbook = settings.lr is not None and not self.has_one_class  # that descent starts from 0
+        self.theta = data.layout.join(np.zeros(data.layout.columns), 0.0 if is_textbook else self._null_bias)
         self._last: tuple[Point, Penalty] | None = None
         self.forget_matrices()
 
@@ -44,6 +46,10 @@ class Path:
     @property
     def has_one_class(self) -> bool:
         return self.data.layout.has_bias and self.data.response.has_one_class
+
+    @cached_property
+    def baselines(self) -> Baselines:
+        return baselines(self.data, self._null_bias)
 
     def point(self, penalty: Penalty) -> Point:
         """Where it stands, under this penalty."""
@@ -65,7 +71,9 @@ class Path:
             head_start = subsample.approach(objective, self.theta)
         start, costs = head_start or (self.point(penalty), [])
         rest = settings._replace(max_iter=settings.max_iter - len(costs))
-        if penalty.is_smooth:
+        if settings.firth:
+            outcome, costs = minimise_firth(self.data, settings, start, self._report), []
+        elif penalty.is_smooth:
             outcome = minimise(objective, self._curvature, rest, start, self._report, self._in_row_space(penalty))
         else:
             self._working_set = self._working_set or WorkingSet(self.data)
@@ -80,16 +88,6 @@ class Path:
         if self._row_space is None and self._curvature.matrix_price() > WORTH_PASSES:
             self._row_space = row_space.RowSpace(self.data, self._kernel())
         return self._row_space
-
-
-def _flat_theta(data: Dataset, settings: Settings) -> np.ndarray:
-    """No weights, and the best bias; or 0 for the textbook descent."""
-    bias, share = 0.0, min(data.response.positive_share, 1 - 2.0**-53)
-    if data.layout.has_bias and data.response.has_one_class:
-        bias = math.copysign(FINAL_MARGIN, share - 0.5)
-    elif data.layout.has_bias and settings.lr is None:
-        bias = math.log(share / (1 - share))
-    return data.layout.join(np.zeros(data.layout.columns), bias)
 
 
 class Shared:

@@ -8,20 +8,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._arrays import Vector
 from .._forks import one_thread_if_forked
 from ..modules import LogisticUnit
 from .data.dataset import Dataset
 from .data.inputs import Inputs
 from .data.layout import Layout, dot
 from .diagnostics.covariance import Optimum, standard_errors
+from .diagnostics.leaks import leaking_columns
+from .diagnostics.profile import profile
 from .diagnostics.rank import shortest_equivalent, support
 from .diagnostics.separation import enough_to_split
 from .inference import Inference, wald
+from .likelihood import Baselines, Likelihood
 from .set_aside import Outcome
 from .solver import Status
 
 NAMES_SHOWN = 12
 BEST_TO_WORST = [Status.CONVERGED, Status.SEPARATED, Status.MAX_ITER, Status.STALLED, Status.DIVERGED]
+REMEDY = "use Firth's estimate (firth) or a cross-validated penalty (l2 = cv)"
+MOST_LEAKS, ROWS_PER_LEAK = 3, 10  # complete separation by more columns, or of fewer rows, may be chance
 ONE_CLASS = "The label has only one class, so its bias has no finite best value."
 FLOAT32_LOGIT_ERROR = 3e-5  # costs about 1e-10 in J
 
@@ -71,6 +77,11 @@ class FitResult:
     validation: Validation | None = None
     _strongest_l1: float = 0.0  # the least that keeps every weight at 0, for a lasso on its own
     _by_label: "list[FitResult] | None" = None
+    log_likelihood: float = math.nan
+    deviance: float = math.nan
+    null_deviance: float = math.nan
+    aic: float = math.nan
+    _leaks: tuple[int, ...] = ()  # the separating columns that give the label away
 
     @property
     def by_label(self) -> "list[FitResult]":
@@ -89,7 +100,9 @@ class FitResult:
     @property
     def message(self) -> str:
         """Why the fit stopped, what to try, and which columns need attention."""
-        sentences = [self._reason.format(columns=self._name(self.separating_columns))]
+        leaks, columns = set(self._leaks), self.separating_columns
+        groups = {"columns": columns, "leaks": sorted(leaks), "rare": [each for each in columns if each not in leaks]}
+        sentences = [self._reason.format(**{key: self._name(group) for key, group in groups.items()})]
         if self.dependent_columns:
             sentences.append(f"Linearly dependent, so sharing their effect: {self._name(self.dependent_columns)}.")
         if self.constant_columns:
@@ -100,20 +113,33 @@ class FitResult:
         names = [str(j if self.column_names is None else self.column_names[j]) for j in columns[:NAMES_SHOWN]]
         return _listed("column", names, len(columns))
 
-    def inference(self, level: float = 0.95) -> Inference:
-        """Standard errors, z and p values and `level` intervals. Sample weights count as repeated rows.
+    def inference(
+        self, level: float = 0.95, *, robust: bool | None = None, clusters: Vector | None = None
+    ) -> Inference:
+        """Standard errors, z and p values and intervals. It reads X again; every rank of a group must call it.
 
-        It reads X again; after a distributed fit, every rank must call it. Raises ValueError where
-        none is valid: with a penalty, short of the optimum, or under complete separation.
+        Args:
+            level: of the intervals.
+            robust: whether to give sandwich errors, with each row as one draw. By default they are given if the
+                weights are not all whole numbers; whole ones count as repeated rows.
+            clusters: each row's cluster, for errors that allow for dependence within one.
+
+        Raises:
+            ValueError: where none is valid: with a penalty, short of the optimum, or under complete separation.
         """
         if isinstance(self._optimum, str):
             raise ValueError(f"there are no valid standard errors: {self._optimum}")
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, but is {level!r}")
-        with one_thread_if_forked():
-            return self._table(standard_errors(self._optimum), level)
+        with torch.no_grad(), np.errstate(all="ignore"), one_thread_if_forked():
+            errors, kind = standard_errors(self._optimum, robust, clusters)
+            return self._table(
+                errors, level, kind, profile(self._optimum, errors, level) if self._optimum.is_firth else ()
+            )
 
-    def _table(self, errors: np.ndarray | None = None, level: float = 0.95) -> Inference:
+    def _table(
+        self, errors: np.ndarray | None = None, level: float = 0.95, kind: str = "", profiled: Sequence[np.ndarray] = ()
+    ) -> Inference:
         layout, estimates = Layout(self.unit.in_features, self.unit.bias is not None), self._estimates
         if self._infinite is not None:
             estimates = np.where(self._infinite, np.copysign(np.inf, self._infinite), estimates)
@@ -123,9 +149,8 @@ class FitResult:
             else list(map(str, self.column_names))
         )
         errors = np.full(layout.size, np.nan) if errors is None else errors
-        return wald(
-            ["(intercept)"] * layout.has_bias + names, layout.bias_first(estimates), layout.bias_first(errors), level
-        )
+        estimates, errors, *ends = map(layout.bias_first, (estimates, errors, *profiled))
+        return wald(["(intercept)"] * layout.has_bias + names, estimates, errors, level, kind, ends)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_optimum": "a copied or pickled result does not keep the data"}
@@ -141,7 +166,7 @@ class FitResult:
         )
 
 
-def conclude(outcome: Outcome, inputs: Inputs) -> FitResult:
+def conclude(outcome: Outcome, inputs: Inputs, baselines: Baselines) -> FitResult:
     (data, penalty), null, theta = outcome.objective, outcome.null_space, outcome.point.theta
     constant, dependent = np.flatnonzero(~data.is_variable), np.empty(0, int)
     if null is not None:
@@ -154,9 +179,21 @@ def conclude(outcome: Outcome, inputs: Inputs) -> FitResult:
         optimum = "a penalty biases the coefficients"
     elif outcome.ending == Status.CONVERGED and outcome.last is not None:
         last, undetermined = outcome.last, np.concatenate([constant, separating, dependent])
-        optimum = Optimum(last.objective, last.state.point, last.curvature.free, undetermined)
+        optimum = Optimum(
+            last.objective, last.state.point, last.curvature.free, undetermined, data.response, outcome.is_firth
+        )
     unit, schema, infinite = _unit(data, estimates), inputs.schema, np.zeros_like(estimates)
     infinite[_running_away(outcome, separating)] = 1
+    columns = np.array(data.layout.columns_among(separating), int)
+    leaks = _leaks(outcome, columns)
+    plain_cost = (
+        outcome.last.state.point.cost
+        if outcome.is_firth and outcome.last
+        else outcome.point.cost - penalty.value(outcome.point.theta)
+    )
+    parameters = (
+        math.nan if penalty.biases_estimates else data.layout.size - len(constant) - (len(null.pivots) if null else 0)
+    )
     return FitResult(
         unit=unit if schema is None else unit.with_schema(schema),
         cost=outcome.point.cost,
@@ -167,7 +204,7 @@ def conclude(outcome: Outcome, inputs: Inputs) -> FitResult:
         separating_columns=data.layout.columns_among(separating),
         dependent_columns=data.layout.columns_among(dependent),
         constant_columns=data.layout.columns_among(constant),
-        _reason=_reason(outcome),
+        _reason=_reason(outcome, len(leaks), len(columns) - len(leaks)),
         _estimates=estimates,
         _optimum=optimum,
         column_names=schema.feature_names if schema and schema.positions is None else None,
@@ -175,6 +212,8 @@ def conclude(outcome: Outcome, inputs: Inputs) -> FitResult:
         _infinite=infinite * np.sign(estimates) if len(separating) else None,
         _was_sparse=data.X.is_sparse,
         l1=penalty.l1,
+        _leaks=tuple(leaks.tolist()),
+        **baselines.likelihood(plain_cost * data.response.weight_sum, parameters)._asdict(),
     )
 
 
@@ -185,6 +224,7 @@ def combine(results: list[FitResult]) -> FitResult:
         parameters = zip(*(result.unit.parameters() for result in results), strict=True)
         unit = LogisticUnit.from_parameters(*(torch.stack(each).detach() for each in parameters))
     histories = [result.history + result.history[-1:] * (steps - result.iterations) for result in results]
+    totals: dict[str, Any] = {name: sum(getattr(result, name) for result in results) for name in Likelihood._fields}
     return replace(
         first,
         unit=unit if first.unit.schema is None else unit.with_schema(first.unit.schema),
@@ -199,6 +239,7 @@ def combine(results: list[FitResult]) -> FitResult:
         _optimum="each label has its own, from result.by_label[j].inference()",
         _infinite=None,
         _by_label=results,
+        **totals,
     )
 
 
@@ -218,6 +259,17 @@ def _reasons(results: list[FitResult]) -> str:
 
 def _listed(noun: str, names: list[str], count: int) -> str:
     return f"{noun}{'s' * (count > 1)} {', '.join(names)}{f' and {count - len(names):,} more' * (count > len(names))}"
+
+
+def _leaks(outcome: Outcome, columns: np.ndarray) -> np.ndarray:
+    data = outcome.objective.data
+    if not len(columns):
+        return columns
+    if outcome.ending == Status.SEPARATED:
+        return (
+            columns if len(columns) <= MOST_LEAKS and data.rows >= ROWS_PER_LEAK * (len(columns) + 1) else columns[:0]
+        )
+    return leaking_columns(data, outcome.separations, columns)
 
 
 def _separating(outcome: Outcome, dependent: np.ndarray) -> np.ndarray:
@@ -255,15 +307,19 @@ def _unit(data: Dataset, estimates: np.ndarray) -> LogisticUnit:
         return LogisticUnit.from_parameters(weight, bias if layout.has_bias else None)
 
 
-def _reason(outcome: Outcome) -> str:
+def _reason(outcome: Outcome, leaks: int, others: int) -> str:
     if not outcome.separations:
         return _ending(outcome)
-    extent, rest = (
-        ("The classes are completely separated", "no coefficient has a finite best value")
-        if outcome.ending == Status.SEPARATED
-        else ("Some rows are perfectly predicted", "those coefficients have no finite best value")
-    )
-    reason = f"{extent} by {{columns}}, so {rest}. Set l2 above 0, or drop columns that give the label away."
+    if outcome.ending == Status.SEPARATED:
+        reason = "The classes are completely separated by {columns}, so no coefficient has a finite best value."
+        chance = f" There are too few rows for these columns: {REMEDY}."
+    else:
+        reason = "Some rows are perfectly predicted by {columns}, so those coefficients have no finite best value."
+        chance = f" A rare level with one class, such as one with no events, is behind {{rare}}: merge it, or {REMEDY}."
+    if leaks:
+        reason += " The label is given away by {leaks}: drop what is not known before the outcome"
+        reason += "." if others else f"; otherwise {REMEDY}."
+    reason += chance * bool(others)
     is_finished = outcome.ending in (Status.CONVERGED, Status.SEPARATED)
     return reason if is_finished else f"{reason} The other coefficients are not final. {_ending(outcome)}"
 
@@ -287,4 +343,4 @@ def _ending(outcome: Outcome) -> str:
                 f"No step lowers J, which {doubt}. "
                 "Look for fill values, huge offsets and nearly dependent columns, or raise l2."
             )
-    return "J is at its minimum."
+    return "J with Firth's penalty is at its minimum." if outcome.is_firth else "J is at its minimum."

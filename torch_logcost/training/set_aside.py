@@ -48,6 +48,7 @@ class Outcome:
     null_space: NullSpace | None = None  # of all rows
     last: Solver | None = None
     separations: list[Separation] = field(default_factory=list)
+    is_firth: bool = False
 
     @property
     def status(self) -> Status:

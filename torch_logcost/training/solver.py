@@ -52,6 +52,7 @@ class Settings(NamedTuple):
     lr: float | None
     max_iter: int
     tol: float
+    firth: bool = False
 
 
 class Doubt(NamedTuple):

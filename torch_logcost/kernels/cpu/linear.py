@@ -37,6 +37,13 @@ def _clear(sums: Any, size: int) -> None:
             sums[i] = 0
 
 
+@inline
+def _plus(values: Any, addend: Any) -> Any:
+    if addend is not None:
+        values = values + addend
+    return values
+
+
 @Kernel
 def _linear(
     task: int,
@@ -59,7 +66,7 @@ def _linear(
     for start in _rows_of(task, plan):
         count = min(plan.block_rows, plan.rows - start)
         for i in range(0, count, length(like)):
-            store(block, i, WHOLE, like + b)
+            store(block, i, WHOLE, _plus(like + b, load(labels.offset, start + i, count - i, like)))
         times(X, start, count, shift, Sweep(False, True, False, plan.to_l1), w, block)
         slope_sums = like
         for i in range(0, count, length(like)):

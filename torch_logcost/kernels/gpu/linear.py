@@ -25,6 +25,7 @@ def _linear(
     y: tl.tensor,
     weight: tl.tensor,
     pos_weight: tl.tensor,
+    offset: tl.tensor,
     w: tl.tensor,
     b: tl.tensor,
     shift: tl.tensor,
@@ -56,8 +57,11 @@ def _linear(
         x = tl.load(places, mask=counts[:, None] & in_width[None, :], other=0).to(DTYPE)
         if shift is not None:
             x -= centre[None, :]
+        logits = tl.sum(x * coefficients[None, :], 1) + bias
+        if offset is not None:
+            logits += tl.load(offset + rows, mask=inside, other=0).to(DTYPE)
         z, odds, positive, negative = example(
-            tl.sum(x * coefficients[None, :], 1) + bias,
+            logits,
             label(tl.load(y + rows, mask=inside, other=0).to(DTYPE), weights, SLACK),
             weights,
             None if pos_weight is None else tl.load(pos_weight + rows, mask=inside, other=0).to(DTYPE),

@@ -74,6 +74,16 @@ class Factor:
         size = math.ldexp(1.0, math.frexp(np.abs(gradient[self._solved] / self._solved_scale).max(initial=0))[1])
         return self._data.ranks.broadcast(self.unwhiten(self.whiten(torch.from_numpy(gradient[None] / size)))[0] * size)
 
+    def half_times(self, columns: Tensor) -> Tensor:
+        """R·S times these columns, whose squared lengths are then vᵀ·H·v."""
+        return self._R.double() @ (columns[torch.from_numpy(self.order)] * torch.from_numpy(self.scale)[:, None])
+
+    @property
+    def log_determinant(self) -> float:
+        """Of H, the same on all ranks."""
+        found = 2 * np.log(np.abs(self._R.numpy().diagonal()) * self._solved_scale).sum(keepdims=True)
+        return float(self._data.ranks.broadcast(found)[0])
+
     def rank_above(self, singular_value: float) -> int:
         """Pivoting has put the pivots in falling order."""
         return int((np.abs(self._R.numpy().diagonal()) > singular_value).cumprod().sum())

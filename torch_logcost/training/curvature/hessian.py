@@ -28,7 +28,7 @@ class Hessian:
     @classmethod
     def at(cls, sample: Sample, theta: np.ndarray) -> "Hessian":
         """That of J."""
-        return cls(sample, lambda chunk: sample.data.curvatures(chunk.X, theta))
+        return cls(sample, lambda chunk: sample.data.curvatures(chunk, theta))
 
     @classmethod
     def for_steps(cls, sample: Sample, theta: np.ndarray) -> "Hessian":
@@ -36,11 +36,11 @@ class Hessian:
         data = sample.data
 
         def factors(chunk: Chunk) -> Tensor:
-            curvatures = data.curvatures(chunk.X, theta)
+            curvatures = data.curvatures(chunk, theta)
             if curvatures.min() >= LEAST_WRONG_CURVATURE:
                 return curvatures
             y = data.response.labels(chunk.rows).double()
-            wrong_side = torch.where(data.design.times(chunk.X, theta) > 0, 1 - y, y)
+            wrong_side = torch.where(data.logits(chunk, theta) > 0, 1 - y, y)
             return curvatures.maximum(wrong_side.mul_(LEAST_WRONG_CURVATURE))
 
         return cls(sample, factors)

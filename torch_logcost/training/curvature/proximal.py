@@ -19,12 +19,14 @@ from .hessian import Hessian
 from .preconditioners import EPSILON, Diagonal
 
 ROUNDS = 10  # of finding a support and solving on it; the outer loop goes on from whatever they reach
+THOROUGH_ROUNDS = 5  # times as many
 SWEEPS = 20  # of coordinate descent in a round: about the time of a factor, from 200 to 1,000 columns
 DEAR_SUPPORT = 300  # columns, from which a factor costs more than a step
 SETTLED_SWEEP = 1e-6  # a sweep that adds less than this share to the gain needs no factor after it
-DAMPING = {torch.float32: 1e-6, torch.float64: 1e-13}  # on a unit diagonal, so that dependent columns have a factor
+DAMPING = {torch.float32: 1e-6, torch.float64: 1e-15}  # on a unit diagonal, so that dependent columns have a factor
 # Levenberg's, as shares of the diagonal. It grows while steps are cut back, as on a support with dependent columns.
 LEAST_DAMPING, FIRST_DAMPING, MOST_DAMPING = 1e-7, 1e-2, 1.0
+RESOLVED_DAMPINGS = 10
 LENGTHS = (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64)
 SOLVED = 1e-4  # of a squared residual, that conjugate gradients may leave
 MAX_ITERATIONS = 300
@@ -34,6 +36,7 @@ class Proximal(ABC):
     """Newton steps on a support with its signs fixed, cut back at 0 (Bertsekas, 1982; Byrd et al., 2016)."""
 
     noise = EPSILON**2
+    _is_thorough = False
     passes = 0  # over the rows, that it has made
 
     def __init__(self, hessian: Hessian, penalty: Penalty, free: np.ndarray) -> None:
@@ -44,7 +47,7 @@ class Proximal(ABC):
         self.looseness = 1 / hessian.sample.share
 
     def newton_step(self, point: Point) -> np.ndarray:
-        return self.minimum(point.theta, point.gradient) - point.theta
+        return self.step(point.theta, point.gradient)
 
     def fall(self, point: Point, step: np.ndarray) -> float:
         """What the step gains to first order, with no cancellation where a sign is kept."""
@@ -52,17 +55,28 @@ class Proximal(ABC):
         crossing = dot(self.thresholds, np.abs(after) - signs * after)
         return -dot(point.gradient + self.thresholds * signs, step) - crossing
 
-    def minimum(self, theta: np.ndarray, gradient: np.ndarray, exactly: bool = False) -> np.ndarray:
-        """Of the model that has this gradient at θ."""
-        x, slopes = theta.copy(), gradient.copy()
-        for _ in range(ROUNDS):
-            zeros = x == 0
-            # While the support is still changing, a factor of it would serve once, and an inexact step does as well.
-            if (self._find_support(x, slopes) or (self._is_dear(x) and (zeros != (x == 0)).any())) and not exactly:
+    def step(self, theta: np.ndarray, gradient: np.ndarray, exactly: bool = False) -> np.ndarray:
+        """To the minimum of the model that has this gradient at θ. It is summed apart from θ, which would round it."""
+        x, slopes, step = theta.copy(), gradient.copy(), np.zeros_like(theta)
+        is_whole = True
+        for _ in range(ROUNDS * (THOROUGH_ROUNDS if self._is_thorough else 1)):
+            # After a cut step the sweeps would bring straight back the column that it took out.
+            if is_whole or not self._is_thorough:
+                before = x.copy()
+                is_settled = self._find_support(x, slopes) and not self._is_thorough
+                step += x - before
+                # While a large support is changing, its factor would serve once, and an inexact step does as well.
+                if not exactly and (is_settled or (self._is_dear(x) and ((before == 0) != (x == 0)).any())):
+                    break
+            move, is_whole = self._descend_on_support(x, slopes)
+            step += move
+            if is_whole and not self._entering(x, slopes).any():
                 break
-            if self._descend_on_support(x, slopes) and not self._entering(x, slopes).any():
-                break
-        return self._data.ranks.broadcast(x)
+        return self._data.ranks.broadcast(np.where(x == 0, -theta, step))
+
+    def resolves(self) -> bool:
+        """Whether the last solve is known to have seen every direction on its support."""
+        return False
 
     def _is_dear(self, x: np.ndarray) -> bool:
         return bool(np.count_nonzero(x) > DEAR_SUPPORT)
@@ -70,8 +84,8 @@ class Proximal(ABC):
     def _entering(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         return self.is_free & (x == 0) & (np.abs(slopes) > self.thresholds)
 
-    def _descend_on_support(self, x: np.ndarray, slopes: np.ndarray) -> bool:
-        """Moves x and its slopes, and says whether the whole step was taken."""
+    def _descend_on_support(self, x: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, bool]:
+        """Moves x and its slopes. Gives the move, and whether that was the whole step."""
         signs = self._signs(x, slopes) * (self.thresholds > 0)
         support = self.is_free & ((signs != 0) | (self.thresholds == 0))
         downhill = (slopes + self.thresholds * signs) * support
@@ -89,7 +103,7 @@ class Proximal(ABC):
         self._note_step(is_cut=length < 1)
         x += move
         slopes += change
-        return bool(crossings.min() > 1)
+        return move, bool(crossings.min() > 1)
 
     def _note_step(self, is_cut: bool) -> None:  # noqa: B027
         pass
@@ -113,8 +127,10 @@ class Proximal(ABC):
 class ProximalByGram(Proximal):
     """Coordinate descent finds the support (Friedman et al., 2010), and a Cholesky factor solves on it."""
 
-    def __init__(self, gram: Gram, penalty: Penalty) -> None:
+    def __init__(self, gram: Gram, penalty: Penalty, is_thorough: bool) -> None:
         super().__init__(gram.hessian, penalty, gram.free)
+        # Between nearly dependent columns the sweeps crawl, and seem to have settled.
+        self._is_thorough = is_thorough
         self._matrix, self._scale = gram.symmetric(penalty)
         self._factored: tuple[np.ndarray, Factor] | None = None
 
@@ -131,6 +147,10 @@ class ProximalByGram(Proximal):
         )
         x[free], slopes[free] = np.where(values == before, x[free], values / scale), gradient * scale
         return share <= SETTLED_SWEEP
+
+    def resolves(self) -> bool:
+        least = RESOLVED_DAMPINGS * DAMPING[self._matrix.dtype]
+        return self._factored is not None and self._factored[1].least_singular_value ** 2 > least
 
     def _signs(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         return np.sign(x)

@@ -58,7 +58,7 @@ class Sample:
             return chosen, shares, shares * (rows / count)
         shares = data.response.shares(block.rows)
         squared_lengths = data.design.times(block.X, 1 / np.where(data.is_variable, data.mean_square, 1), squared=True)
-        chances = data.curvatures(block.X, theta)
+        chances = data.curvatures(block, theta)
         # A share of the mean keeps rows in that are saturated but alone in their column.
         chances = chances.add_(chances.mean() / 16).mul_(squared_lengths)
         cumulative = (chances * shares).cpu().cumsum(0)

@@ -21,6 +21,7 @@ MAX_GROWN_SAMPLE = 2**18
 # What a matrix may cost the lasso. Sparse columns are near orthogonal, so conjugate gradients do well on them.
 SPARSE_LASSO_PASSES, DENSE_LASSO_PASSES = 40, 600
 LASSO_SAMPLE = 3  # times the usual size, since one matrix serves several penalties
+QUICK_LASSO_BUILDS = 4  # for one penalty; more suggest columns that float32 cannot tell apart
 FACTORS_PER_FIT = 50
 MAX_LASSO_COLUMNS = 4096  # a factor is needed for each support, not just once
 
@@ -103,7 +104,9 @@ class Curvature:
         if self._gram is None:
             self.age, layout = 0, self.data.layout
             # A first diagonal is taken where all rows curve alike, which costs no pass.
-            is_diagonal = self.matrix_price() > WORTH_PASSES and not layout.is_flat(theta)
+            is_diagonal = self.matrix_price() > WORTH_PASSES and not (
+                self.data.is_flat(theta) or self.data.response.has_offset
+            )
             self.rebuild(np.zeros(layout.size) if is_diagonal else theta, penalty)
         elif was_slow and self.has_paid_for_matrix():
             self.rebuild(theta, penalty)
@@ -120,7 +123,7 @@ class Curvature:
             return False
         if self.matrix_price() <= WORTH_PASSES:
             self._builds += 1
-            self._install(Factored(gram, factor, self.data.layout.is_flat(theta)), theta)
+            self._install(Factored(gram, factor, self.data.is_flat(theta)), theta)
         else:
             self.rebuild(theta, Penalty())
         return True
@@ -139,7 +142,7 @@ class Curvature:
             self._evenly = False
             self._sample_size = min(1.5 * self._sample_size, max(self._sample_size, MAX_GROWN_SAMPLE))
         gram = Gram(self.whole_hessian(theta), self.free, self._single) if exact else self._sampled_gram(theta)
-        built = Factored(gram, gram.factor(penalty), self.data.layout.is_flat(theta))
+        built = Factored(gram, gram.factor(penalty), self.data.is_flat(theta))
         if built.resolves or gram.hessian.sample.is_whole:
             self._install(built, theta)
         else:
@@ -154,7 +157,7 @@ class Curvature:
 
     def _moments(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         data = self.data
-        if data.layout.is_flat(theta):
+        if data.is_flat(theta):
             return data.flat_curvature(theta) * data.mean, data.flat_curvature(theta) * data.mean_square
         return self.whole_hessian(theta).moment(squared=False), self.whole_hessian(theta).moment(squared=True)
 
@@ -165,7 +168,7 @@ class Curvature:
         if self._evenly and not sample.is_whole:
             # An even sample serves if it sees each column's true size, in rows that still curve.
             curvature = gram.diagonal() / data.mean_square[self.free]
-            low, high = np.array([0.5, 2]) * data.flat_curvature(theta) if data.layout.is_flat(theta) else (0.03, 0.5)
+            low, high = np.array([0.5, 2]) * data.flat_curvature(theta) if data.is_flat(theta) else (0.03, 0.5)
             if not ((curvature > low) & (curvature < high)).all():
                 self._evenly = False
                 return self._sampled_gram(theta)
@@ -178,17 +181,18 @@ class LassoCurvature(Curvature):
     def __init__(self, data: Dataset, free: np.ndarray) -> None:
         super().__init__(data)
         self.free, self._sample_size = free, LASSO_SAMPLE * usual_size(data, len(free))
+        self._is_thorough = False
         self._spent = 0  # passes, by conjugate gradients
 
     def of(self, data: Dataset) -> "LassoCurvature":
         return LassoCurvature(data, np.intersect1d(self.free, np.flatnonzero(data.is_variable)))
 
     def begin(self, theta: np.ndarray, penalty: Penalty) -> None:
-        was_slow = self.age - self._age_at_begin >= SLOW_PATH_PASSES
+        was_slow, self._builds = self.age - self._age_at_begin >= SLOW_PATH_PASSES, 0
         if self._gram is None or (was_slow and self.has_paid_for_matrix()):
             self.rebuild(theta, penalty)
         else:
-            self.preconditioner, self._built_at = ProximalByGram(self._gram, penalty), None
+            self.preconditioner, self._built_at = ProximalByGram(self._gram, penalty, self._is_thorough), None
         self._age_at_begin = self.age
 
     def has_paid_for_matrix(self) -> bool:
@@ -200,5 +204,8 @@ class LassoCurvature(Curvature):
         if len(self.free) > MAX_LASSO_COLUMNS or (self.matrix_price() > worth and self._gram is None and not exact):
             self._install(ProximalByRows(self.whole_hessian(theta), penalty, self.free), theta)
             return
+        self._builds += 1
+        if exact or self._builds > QUICK_LASSO_BUILDS:
+            self._is_thorough, self._single = True, False
         self._gram = Gram(self.whole_hessian(theta), self.free) if exact else self._sampled_gram(theta)
-        self._install(ProximalByGram(self._gram, penalty), theta)
+        self._install(ProximalByGram(self._gram, penalty, self._is_thorough), theta)

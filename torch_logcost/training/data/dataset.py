@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,8 +23,15 @@ TILE_TARGETS = 2**17  # logits of many labels at a time, which stay in L2
 SIZING_ENTRIES, SIZING_ROWS = 2**15, 32  # at least, on each rank, from which the columns' typical sizes are judged
 
 
+class Rows(Protocol):
+    @property
+    def rows(self) -> slice | Tensor: ...
+    @property
+    def X(self) -> Tensor: ...
+
+
 class Block(NamedTuple):
-    rows: slice
+    rows: Any  # a slice, or the rows' numbers
     X: Tensor
 
 
@@ -63,6 +70,10 @@ class Dataset:
         other = copy.copy(self)
         other.response, other._origin = response, self
         return other
+
+    def without_offset(self) -> "Dataset":
+        """Here all rows curve alike at θ = 0."""
+        return self.with_response(self.response.without_offset()) if self.response.has_offset else self
 
     def with_labels_of(self, source: "Dataset") -> "Dataset":
         return self.with_response(self.response.with_labels_of(source.response, self.ranks))
@@ -120,41 +131,42 @@ class Dataset:
         sums = backend_for(changed).product(changed, None, row_values, False, True)
         return self.layout.join(sums.cpu().numpy(), float(row_values.sum()))
 
-    def curvatures(self, X: Tensor, theta: np.ndarray) -> Tensor:
+    def is_flat(self, theta: np.ndarray) -> bool:
+        """Whether all rows have the same logit."""
+        return not (self.response.has_offset or self.layout.weights(theta).any())
+
+    def logits(self, block: Rows, theta: np.ndarray) -> Tensor:
+        logits, offset = self.design.times(block.X, theta), self.response.offsets(block.rows)
+        return logits if offset is None else logits.add_(offset)
+
+    def curvatures(self, block: Rows, theta: np.ndarray) -> Tensor:
         """Each row's d²L/dz²."""
-        if self.layout.is_flat(theta):
-            return torch.full(X.shape[:1], self.flat_curvature(theta), dtype=torch.float64, device=X.device)
-        return formula.curvature(self.design.times(X, theta).abs_().neg_().exp_())
+        if self.is_flat(theta):
+            return torch.full(block.X.shape[:1], self.flat_curvature(theta), dtype=torch.float64, device=block.X.device)
+        return formula.curvature(self.logits(block, theta).abs_().neg_().exp_())
 
     def flat_curvature(self, theta: np.ndarray) -> float:
         """Every row's curvature while the weights are 0."""
         return float(formula.curvature(torch.from_numpy(np.exp(-np.abs(self.layout.bias(theta)[None])))))
 
-    def flat_cost(self, theta: np.ndarray) -> float:
-        """J while the weights are 0."""
-        bias, share = float(self.layout.bias(theta)), self.response.positive_share
-        return float(share * np.logaddexp(0, -bias) + (1 - share) * np.logaddexp(0, bias))
-
     def many_costs(
         self, Y: Tensor, thetas: np.ndarray, dtype: torch.dtype = torch.float64, differentiate: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
         """J for each column of Y and row of `thetas`, with this dataset's weights; and the gradients, if wanted."""
-        design, weights, shape = self.design, self.response.weights, (len(thetas), self.layout.size + 1)
+        design, of, shape = self.design, self.response.of, (len(thetas), self.layout.size + 1)
         if len(thetas) == 1 or self.X.is_sparse:
             parts = (
                 np.array([
-                    design.loss_sums(X, y, weights(rows), theta, differentiate=differentiate)
+                    design.loss_sums(X, of(rows)._replace(target=y), theta, differentiate=differentiate)
                     for y, theta in zip(Y[rows].T, thetas, strict=True)
                 ])
                 for rows, X in self.blocks()
             )  # fmt: skip
         else:
-            # Where no column's offset outweighs its spread, the shift can go into the bias, and X is read as it is.
-            is_near = bool((design.shift**2 <= self.layout.weights(self.mean_square)).all())
-            sums = design.many_loss_sums(thetas, dtype, is_near, differentiate)
+            sums = design.many_loss_sums(thetas, dtype, self.is_near_zero, differentiate)
             height = max(TILE_TARGETS * (1 if self.X.device.type == "cpu" else 256) // len(thetas), 512)
             parts = (
-                sums(X, Y[rows], weights(rows))
+                sums(X, of(rows)._replace(target=Y[rows]))
                 for rows, X in self.blocks(min(height, self.X.rows_holding(16 * TILE_TARGETS) + 511))
             )
         means = self.add_up(parts, shape) / self.response.weight_sum
@@ -167,6 +179,11 @@ class Dataset:
     @cached_property
     def mean(self) -> np.ndarray:
         return self._moment(squared=False) if self._origin is None else self._origin.mean
+
+    @cached_property
+    def is_near_zero(self) -> bool:
+        """Whether no column's shift outweighs its spread. It may then go into the bias, and X be read as it is."""
+        return bool((self.design.shift**2 <= self.layout.weights(self.mean_square)).all())
 
     @cached_property
     def raw_size(self) -> np.ndarray:

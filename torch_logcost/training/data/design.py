@@ -64,48 +64,59 @@ class Design:
         return backend_for(X).normal_product(X, weights, w, c, self._shift, moves).cpu().numpy()
 
     def loss_sums(
-        self,
-        X: Tensor,
-        y: Tensor,
-        weight: Tensor | None,
-        theta: np.ndarray,
-        slopes: Tensor | None = None,
-        differentiate: bool = True,
+        self, X: Tensor, labels: Labels, theta: np.ndarray, slopes: Tensor | None = None, differentiate: bool = True
     ) -> np.ndarray:
         """The gradient of the weighted sum of the losses, and last that sum. Fills `slopes` with weight · dL/dz."""
         w, c = self.on_device(self.layout.weights(theta)), float(self.layout.bias(theta))
-        total, gradient = backend_for(X).linear(X, Labels(y, weight), w, c, self._shift, slopes, differentiate)
+        total, gradient = backend_for(X).linear(X, labels, w, c, self._shift, slopes, differentiate)
         sums = np.empty(len(theta) + 1)
         sums[:-1], sums[-1] = 0 if gradient is None else gradient.cpu().numpy(), float(total)
         return sums
 
     def many_loss_sums(
         self, thetas: np.ndarray, dtype: torch.dtype, folds_shift: bool, differentiate: bool
-    ) -> Callable[[Tensor, Tensor, Tensor | None], np.ndarray]:
-        """`loss_sums` for each row of `thetas`, as a function of a dense X, its Y and its weights: two matmuls."""
-        used = self.on_device(self.to_user(thetas) if folds_shift else thetas).to(dtype)
-        weights, biases = used[:, :-1].T.contiguous(), used[:, -1].contiguous()
-        backend, wide = backend_for(used), self.on_device(self.shift)
+    ) -> Callable[[Tensor, Labels], np.ndarray]:
+        """`loss_sums` for each row of `thetas`, as a function of a dense X and its labels, (m, k): two matmuls."""
+        backend, logits_of = backend_for(self.on_device(thetas[:0])), self._many_logits(thetas, dtype, folds_shift)
 
-        def sums(X: Tensor, Y: Tensor, weight: Tensor | None) -> np.ndarray:
-            shift = (
-                wide.to(dtype) if X.dtype == dtype else wide
-            )  # a median of X's own entries loses nothing in its dtype
-            features = (X if folds_shift else torch_ops.shifted(X, shift, torch.float64)).to(dtype)
-            logits, losses = used.new_empty(2, len(X), len(thetas))
-            backend.matmul(features, weights, logits, biases)
+        def sums(X: Tensor, labels: Labels) -> np.ndarray:
+            Y, weight, _, offset = labels
+            features, logits = logits_of(X)
+            losses = torch.empty_like(logits)
+            if offset is not None:
+                logits += offset[:, None]
             batch = Batch(logits, Y, None if weight is None else weight[:, None])
             backend.elementwise(batch, 1.0, losses, logits if differentiate else None)
             found = np.zeros((len(thetas), self.layout.size + 1))
             found[:, -1] = losses.sum(0).cpu()
             if differentiate:
-                gradients = torch.empty_like(used[:, :-1], memory_format=torch.contiguous_format)
+                gradients = logits.new_empty(len(thetas), self.layout.columns)
                 backend.matmul(logits.T, features, gradients, None)
                 found[:, :-2], found[:, -2] = gradients.cpu(), logits.sum(0).cpu()
                 found[:, :-2] -= found[:, -2:-1] * self.shift if folds_shift else 0
             return found
 
         return sums
+
+    def squared_lengths(self, vectors: np.ndarray, folds_shift: bool) -> Callable[[Tensor], Tensor]:
+        """|vectors·a|² for each row, as a function of X."""
+        products, ones = self._many_logits(vectors, torch.float64, folds_shift), self.on_device(np.ones(len(vectors)))
+        return lambda X: backend_for(X).product(products(X.to_dense())[1], None, ones, True, False)
+
+    def _many_logits(
+        self, thetas: np.ndarray, dtype: torch.dtype, folds_shift: bool
+    ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """A function from a dense X to the features that it multiplied, and A·thetasᵀ."""
+        used = self.on_device(self.to_user(thetas) if folds_shift else thetas).to(dtype)
+        weights, biases, wide = used[:, :-1].T.contiguous(), used[:, -1].contiguous(), self.on_device(self.shift)
+
+        def logits(X: Tensor) -> tuple[Tensor, Tensor]:
+            shift = wide.to(dtype) if X.dtype == dtype else wide  # a median of X's entries loses nothing in X's dtype
+            features = (X if folds_shift else torch_ops.shifted(X, shift, torch.float64)).to(dtype)
+            backend_for(X).matmul(features, weights, out := used.new_empty(len(X), len(thetas)), biases)
+            return features, out
+
+        return logits
 
     def times_matrix(self, X: Tensor, vectors: np.ndarray) -> Tensor:
         """A·vectorsᵀ, for vectors of shape (k, θ's size)."""

@@ -17,26 +17,43 @@ from .label_matrix import has_many_labels
 class Inputs(NamedTuple):
     X: Matrix
     y: Vector
-    schema: Schema | None  # None for a matrix with labels of 0 and 1
+    offset: Vector | None
+    schema: Schema | None  # None for a matrix with labels of 0 and 1, and no offset
     unused: dict[str, str]  # a frame's columns that were left out, and why
 
 
-def encode_inputs(X: Any, y: Any, ranks: Collectives, **by_row: Any) -> Inputs:
+def encode_inputs(X: Any, y: Any, offset: Any, ranks: Collectives, **by_row: Any) -> Inputs:
     """Collective, since no shard need hold every level or both classes."""
-    ranks.all_gather(lambda: refuse_other_indexes(X=X, y=y, **by_row))
+    ranks.all_gather(lambda: refuse_other_indexes(X=X, y=y, offset=offset, **by_row))
+    offset_name = (
+        None if offset is None else offset if isinstance(offset, str) else str(getattr(offset, "name", "") or "offset")
+    )
+    if isinstance(offset, str):
+        from ...tabular.frames import split_offset
+
+        ranks.all_gather(lambda: None if is_frame(X) else _refuse_name(offset))
+        parts: list[Any] = []
+        ranks.all_gather(lambda: parts.extend(split_offset(X, offset)))
+        X, offset_name, offset = parts
     labels, classes = (y, None) if any(ranks.all_gather(lambda: has_many_labels(y))) else _encode_labels(y, ranks)
     if not any(ranks.all_gather(lambda: is_frame(X))):
-        schema = classes and Schema.unnamed(
-            np.shape(X)[-1], classes, hasattr(X, "tocsr") or getattr(X, "is_sparse_csr", False)
-        )
-        return Inputs(X, labels, schema, {})
+        if not (classes or offset_name):
+            return Inputs(X, labels, None, None, {})
+        is_sparse = hasattr(X, "tocsr") or getattr(X, "is_sparse_csr", False)
+        schema = Schema.unnamed(np.shape(X)[-1], classes or Classes(), is_sparse)
+        if offset_name:  # in a file it follows the features
+            schema = schema._replace(offset=offset_name, positions=[*schema.feature_names, offset_name, schema.target])
+        return Inputs(X, labels, offset, schema, {})
     from ...tabular.frames import fit_encoder
 
     matrix, columns, unused = fit_encoder(X, ranks.all_gather)
     name = getattr(y, "name", None)
-    return Inputs(
-        matrix, labels, Schema(columns, "y" if name in (None, "") else str(name), classes or Classes()), unused
-    )
+    schema = Schema(columns, "y" if name in (None, "") else str(name), classes or Classes(), offset=offset_name)
+    return Inputs(matrix, labels, offset, schema, unused)
+
+
+def _refuse_name(offset: str) -> None:
+    raise ValueError(f"offset is the name {offset!r}, but X is no data frame; pass a number for each row")
 
 
 def _encode_labels(y: Any, ranks: Collectives) -> tuple[Vector, Classes | None]:

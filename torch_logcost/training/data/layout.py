@@ -34,10 +34,6 @@ class Layout(NamedTuple):
         theta[..., :-1], theta[..., -1] = weights, bias
         return theta
 
-    def is_flat(self, theta: np.ndarray) -> bool:
-        """Whether all rows have the same logit."""
-        return not self.weights(theta).any()
-
     def columns_among(self, indices: np.ndarray) -> list[int]:
         return indices[indices < self.columns].tolist()
 

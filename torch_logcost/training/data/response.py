@@ -1,4 +1,4 @@
-"""The labels and weights: checked on every rank, and served for any rows."""
+"""The labels, weights and offsets: checked on every rank, and served for any rows."""
 
 import copy
 import math
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._arrays import Vector, as_tensor, readable
 from ..._checks import check_tensor, refuse
-from ...kernels.contract import target_slack
+from ...kernels.contract import Labels, target_slack
 from .blocks import SCRATCH_ROWS, RowBlocks
 from .collectives import Collectives
 
@@ -29,15 +29,44 @@ class Response:
     positive_share: float
     has_one_class: bool
 
-    def __init__(self, y: Vector, sample_weight: Vector | None, X: RowBlocks) -> None:
+    def __init__(self, y: Vector, sample_weight: Vector | None, X: RowBlocks, offset: Vector | None = None) -> None:
         self._device, self._rows = X.device, X.rows
         self._y = _vector("y", y, X)
         self._weight = None if sample_weight is None else _vector("sample_weight", sample_weight, X)
+        self._offset = None if offset is None else _vector("offset", offset, X)
+        if self._offset is not None:
+            refuse("offset", self._offset, ~self._offset.isfinite(), "be finite")
         self._is_signed = False
+
+    @property
+    def has_offset(self) -> bool:
+        return self._offset is not None
+
+    def without_offset(self) -> "Response":
+        other = copy.copy(self)
+        other._offset = None
+        return other
+
+    def offset_range(self, ranks: Collectives) -> tuple[float, float]:
+        if (offset := self._offset) is None:
+            return 0.0, 0.0
+        ends = [
+            end
+            for shard in ranks.all_gather(lambda: list(map(float, offset.aminmax())) if len(offset) else [])
+            for end in shard
+        ]
+        return min(ends), max(ends)
+
+    def has_whole_weights(self, ranks: Collectives) -> bool:
+        """Whether they can be counts."""
+        weight = self._weight
+        return not any(
+            ranks.all_gather(lambda: weight is not None and weight.is_floating_point() and bool(weight.frac().any()))
+        )
 
     def count(self, ranks: Collectives, needs_both_classes: bool) -> None:
         """Also settles whether the labels are −1/+1, which no shard can tell alone."""
-        self._is_signed = any(ranks.all_gather(lambda: any(self._y[rows].min().item() == -1 for rows in self._runs())))
+        self._is_signed = any(ranks.all_gather(lambda: any(self._y[rows].min().item() == -1 for rows in self.runs())))
         total = self._add_up(ranks)
         if not 0 < total.weight_sum < math.inf:
             raise ValueError(
@@ -70,7 +99,7 @@ class Response:
     def of_rows(self, rows: Tensor, ranks: Collectives) -> "Response":
         other, rows = copy.copy(self), rows.to(self._y.device)
         other._y, other._rows = self._y[rows], len(rows)
-        other._weight = None if self._weight is None else self._weight[rows]
+        other._weight, other._offset = (None if each is None else each[rows] for each in (self._weight, self._offset))
         other._add_up(ranks)
         return other
 
@@ -81,6 +110,12 @@ class Response:
     def weights(self, rows: slice | Tensor) -> Tensor | None:
         return None if self._weight is None else self._weight[rows].to(self._device)
 
+    def offsets(self, rows: slice | Tensor) -> Tensor | None:
+        return None if self._offset is None else self._offset[rows].to(self._device)
+
+    def of(self, rows: slice | Tensor) -> Labels:
+        return Labels(self.labels(rows), self.weights(rows), None, self.offsets(rows))
+
     def shares(self, rows: slice | Tensor) -> Tensor:
         """Each row's share of the weight sum."""
         if (weight := self.weights(rows)) is None:
@@ -88,21 +123,21 @@ class Response:
             return torch.full((count,), 1 / self.weight_sum, dtype=torch.float64, device=self._device)
         return weight.double() / self.weight_sum
 
-    def sides(self, rows: slice) -> Tensor:
+    def sides(self, rows: slice | Tensor) -> Tensor:
         """+1 for a label of 1, −1 for a label of 0, and 0 for a fraction, whose loss rises both ways."""
         y = self.labels(rows).double()
         return (y >= 1).double() - (y <= 0).double()
 
-    def gains(self, rows: slice, moves: Tensor) -> Tensor:
+    def gains(self, rows: slice | Tensor, moves: Tensor) -> Tensor:
         """What these moves of the logits add to the rows' margins. A fraction loses either way."""
         sides = self.sides(rows)
         return torch.where(sides == 0, -moves.abs(), moves * sides)
 
-    def _runs(self) -> list[slice]:
-        return [slice(start, start + SCRATCH_ROWS) for start in range(0, self._rows, SCRATCH_ROWS)]
+    def runs(self) -> list[slice]:
+        return [slice(start, min(start + SCRATCH_ROWS, self._rows)) for start in range(0, self._rows, SCRATCH_ROWS)]
 
     def _add_up(self, ranks: Collectives) -> _Tally:
-        tallies = [tally for shard in ranks.all_gather(lambda: list(map(self._tally, self._runs()))) for tally in shard]
+        tallies = [tally for shard in ranks.all_gather(lambda: list(map(self._tally, self.runs()))) for tally in shard]
         weight_sums, least_weights, positives, negatives = zip(*tallies, strict=True)
         total = _Tally(sum(weight_sums), min(least_weights), sum(positives), sum(negatives))
         self.weight_sum, self.least_weight = total.weight_sum, total.least_weight

@@ -69,8 +69,8 @@ def by_penalty(objective: Objective, point: Point, target: float, excess: float)
     t, divergence = 0.0, 0.0
     if layout.has_bias:
         column = data.add_up(
-            data.design.transposed_times(X, data.curvatures(X, point.theta).mul_(shares))
-            for _, X, shares, _ in Sample(data, max(BIAS_ROWS, data.rows / 64))
+            data.design.transposed_times(chunk.X, data.curvatures(chunk, point.theta).mul_(chunk.shares))
+            for chunk in Sample(data, max(BIAS_ROWS, data.rows / 64))
         )
         t = float(layout.bias(residual) / layout.bias(column))
         residual, divergence = residual - t * column, t * float(layout.bias(residual))
@@ -135,7 +135,7 @@ def _shift_chunk(
     data, omega = objective.data, chunk.weights
     moves, is_absent = torch.empty_like(omega), omega == 0
     change = data.design.normal_product(chunk.X, omega, step, moves)
-    ratios = (omega / data.curvatures(chunk.X, theta).mul_(chunk.shares)).masked_fill_(is_absent, 0)
+    ratios = (omega / data.curvatures(chunk, theta).mul_(chunk.shares)).masked_fill_(is_absent, 0)
     sizes, reaches = moves.abs().masked_fill_(is_absent, 0), omega.rsqrt().mul_(ratios).masked_fill_(is_absent, 0)
     t = (ratios * sizes).add_(reaches, alpha=noise)
     is_plain = (t.add(reaches, alpha=likely_error) <= MAX_T / 2) & (sizes <= SETTLED_MOVE)

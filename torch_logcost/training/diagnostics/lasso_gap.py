@@ -5,13 +5,15 @@ import math
 import numpy as np
 import torch
 
+from ..curvature.preconditioners import EPSILON
 from ..curvature.proximal import Proximal
 from ..curvature.schedule import Curvature
 from ..data.layout import dot
 from ..objective import Objective, Point
-from .certificate import BACKWARD_ERROR, MAX_FLOOR, MAX_T, Certificate
+from .certificate import BACKWARD_ERROR, MAX_FLOOR, MAX_SWAMPING, MAX_T, Certificate
 
 REFINEMENTS = 5
+SEEN = 1e-6  # rounding in a gradient that is this far under its threshold hides nothing
 MAX_RATIO = 1e3  # by which a row may curve more in the model than it does now
 
 
@@ -20,32 +22,47 @@ def certify_lasso(objective: Objective, curvature: Curvature, point: Point, targ
     (data, penalty), theta, model = objective, point.theta, curvature.preconditioner
     chunks, moved = [], []
     for chunk in model.hessian.chunks():
-        curvatures = data.curvatures(chunk.X, theta).mul_(chunk.shares)
+        curvatures = data.curvatures(chunk, theta).mul_(chunk.shares)
         omega = chunk.weights.minimum(curvatures * (MAX_RATIO * model.looseness))
         chunks.append((omega, (omega / curvatures).nan_to_num_(0)))
         moved.append(torch.zeros_like(omega))
-    after, residual, best = theta, point.gradient, Certificate(math.inf)
+    step, residual, best = np.zeros_like(theta), point.gradient, Certificate(math.inf)
     for _ in range(REFINEMENTS):
-        correction = model.minimum(after, residual, exactly=True) - after
+        correction = model.step(theta + step, residual, exactly=True)
         change, mine = np.zeros_like(theta), [(0.0, 0.0)]
         for chunk, (omega, ratios), moves in zip(model.hessian.chunks(), chunks, moved, strict=True):
             more = torch.empty_like(moves)
             change += data.design.normal_product(chunk.X, omega, correction, more)
             t = moves.add_(more.masked_fill_(omega == 0, 0)) * ratios
             mine.append((float(t.abs().max()), float(t.mul_(moves) @ omega)))
-        after, residual = after + correction, penalty.add_gradient(correction, data.ranks.all_reduce(change) + residual)
+        step, residual = step + correction, penalty.add_gradient(correction, data.ranks.all_reduce(change) + residual)
         largest, divergences = np.array([each for shard in data.ranks.all_gather(lambda: mine) for each in shard]).T  # noqa: B023
         if not largest.max() <= MAX_T:
-            return Certificate(math.inf, after - theta)
-        length = math.sqrt(divergences.sum() / (1 - largest.max()) + 2 * penalty.smooth_value(after - theta))
+            return Certificate(math.inf, step)
+        length = math.sqrt(divergences.sum() / (1 - largest.max()) + 2 * penalty.smooth_value(step))
         gap = _gap(objective, model, point, residual, length, 0.0)
         if gap > target:  # then the proof is for an X within rounding of ours
             floor = np.minimum(BACKWARD_ERROR * np.sqrt(data.mean_square), MAX_FLOOR * data.typical_size)
             gap = _gap(objective, model, point, residual, length, floor)
-        best = min(best, Certificate(gap, after - theta), key=lambda each: each.gap)
+        best = min(best, Certificate(gap, step), key=lambda each: each.gap)
         if gap <= max(target, length**2):
             break
-    return best
+    return (
+        best
+        if best.gap == math.inf or not _may_hide_a_direction(objective, model, theta)
+        else Certificate(math.inf, step)
+    )
+
+
+def _may_hide_a_direction(objective: Objective, model: Proximal, theta: np.ndarray) -> bool:
+    """Whether huge entries in several columns may have rounded away what the other rows say of their difference."""
+    data = objective.data
+    if np.count_nonzero(data.layout.weights(EPSILON * np.sqrt(data.mean_square) > SEEN * model.thresholds)) < 2:
+        return False
+    if np.count_nonzero(is_large := EPSILON * np.sqrt(data.mean_square) > MAX_SWAMPING * data.typical_size) < 2:
+        return False
+    is_swamped = is_large & (EPSILON * objective.gradient_magnitudes(theta) > MAX_SWAMPING * data.typical_size)
+    return bool(np.count_nonzero(is_swamped) > 1) and not data.ranks.from_first(model.resolves)
 
 
 def _gap(

@@ -64,7 +64,7 @@ def moves_no_row(data: Dataset, direction: np.ndarray, tolerance: float = CANCEL
 
 def null_space(data: Dataset, among: np.ndarray, tolerance: float = CANCELS) -> NullSpace:
     """For these parameters. A factor proposes the directions, from more rows each time that one fails the check."""
-    flat = np.zeros(data.layout.size)
+    data, flat = data.without_offset(), np.zeros(data.layout.size)
 
     def hessians() -> Iterator[Hessian]:
         if not (sample := Sample(data, usual_size(data), flat)).is_whole:

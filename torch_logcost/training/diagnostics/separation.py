@@ -29,7 +29,7 @@ class Separation(NamedTuple):
 
         def distances(block: Block) -> Tensor:
             sides = data.response.sides(block.rows)
-            margins, gains = (data.design.times(block.X, each).mul_(sides) for each in (theta, self.direction))
+            margins, gains = data.logits(block, theta) * sides, data.design.times(block.X, self.direction) * sides
             return ((FINAL_MARGIN - margins) / gains).where(self.rows[block.rows], 0)
 
         return theta + max(data.largest(distances), 0) * self.direction

@@ -95,7 +95,7 @@ class Lbfgs(StepRule):
 
     def step(self, state: State) -> Point | None:
         direction = self._memory.direction(state.point, state.newton_step)
-        if self.objective.data.layout.is_flat(state.point.theta):
+        if self.objective.data.is_flat(state.point.theta):
             # From zero weights the decrement is R², and 1 / (1 − R²) stretches the step to Fisher's discriminant.
             direction /= 1 - min(2 * state.estimate, 0.8)
         return line_search(self.evaluate, state.point, direction, NEWTON_WOLFE if state.is_careful else WOLFE)

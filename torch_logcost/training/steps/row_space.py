@@ -36,6 +36,7 @@ class RowSpace:
         self._data, self._rows, every = data, data.rows, slice(0, data.rows)
         self._shares = data.response.shares(every).cpu()
         self._labels = data.response.labels(every).cpu()
+        self._offsets = 0.0 if (offsets := data.response.offsets(every)) is None else offsets.double().cpu().numpy()
         self._centring = self._shares.numpy() * data.layout.has_bias
         self._kernel = kernel
         self._mean_squared_length = float(data.layout.weights(data.mean_square).sum())
@@ -88,7 +89,7 @@ class RowSpace:
     def _evaluate(self, parameters: np.ndarray, penalty: Penalty) -> Point:
         m, gradient = self._rows, np.zeros_like(parameters)
         alpha, logits, slopes = parameters[:m], parameters[m:-1], gradient[m:-1]
-        batch = Batch(torch.from_numpy(logits + parameters[-1]), self._labels, self._shares)
+        batch = Batch(torch.from_numpy(logits + (self._offsets + parameters[-1])), self._labels, self._shares)
         loss = float(backend_for(batch.logits).elementwise(batch, 1.0, None, torch.from_numpy(slopes)))
         gradient[-1] = slopes.sum() * self._data.layout.has_bias
         slopes += penalty.l2 * alpha

@@ -5,13 +5,14 @@ import torch
 
 from ..curvature.sample import evenly_spread
 from ..curvature.schedule import Curvature
+from ..likelihood import bias_only
 from ..objective import Objective, Point
 from ..penalties import Penalty
 from ..solver import Settings, Solver
 
 SHARE = 1 / 16
 LEAST_ENTRIES = 2**23  # with fewer, a pass costs less than the small fit's fixed millisecond
-MOST_ENTRIES = 2**24  # that are copied
+MOST_ENTRIES = 2**22  # that are copied
 EVENTS_PER_COLUMN = 50  # in the rarer class; the small fit then ends within about 1/500 of the minimum
 STEPS = 8
 
@@ -39,5 +40,8 @@ def approach(objective: Objective, flat: np.ndarray) -> tuple[Point, list[float]
     small = Objective(part, Penalty(1.0, scales=np.where(scales > 0, scales, 1)))
     sampling_error = data.layout.size / (2 * part.rows)
     solver = Solver(small, Curvature(part), Settings("auto", None, STEPS, 0.0), small.evaluate(flat), lambda cost: None)
-    point, start = objective.evaluate(solver.approach(sampling_error / 2).theta), data.flat_cost(flat)
+    point, start = (
+        objective.evaluate(solver.approach(sampling_error / 2).theta),
+        bias_only(data, float(data.layout.bias(flat)))[0],
+    )
     return (point, [start]) if point.cost < start else None

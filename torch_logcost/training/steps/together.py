@@ -43,7 +43,13 @@ class Together:
 
     def suits(self, penalty: Penalty, labels: int, settings: Settings) -> bool:
         data, n = self._data, self._data.layout.columns
-        if labels < LEAST_LABELS or data.X.is_sparse or not penalty.is_smooth or settings.solver != "auto":
+        if (
+            labels < LEAST_LABELS
+            or data.X.is_sparse
+            or not penalty.is_smooth
+            or settings.solver != "auto"
+            or settings.firth
+        ):
             return False
         return n <= data.rows and Curvature(data).affords_matrix() and EIGEN_ROWS * n**2 <= self._labels * data.rows
 
@@ -71,7 +77,7 @@ class Together:
 
     def _diagonalise(self, penalty: Penalty) -> _Basis:
         data, layout = self._data, self._data.layout
-        gram = Curvature(data).flat_gram(1 + self._labels / 8)
+        gram = Curvature(data.without_offset()).flat_gram(1 + self._labels / 8)
         unit, scale = gram.symmetric(Penalty())
         matrix, columns = (
             4 * unit.double().numpy() * np.outer(scale, scale),

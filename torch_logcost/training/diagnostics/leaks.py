@@ -1,0 +1,32 @@
+"""Tells a column that gives the label away from a rare level that happens to have one class."""
+
+import numpy as np
+import torch
+
+from ..._sparse import map_entries
+from ...kernels import backend_for
+from ..data.dataset import CHUNK_ENTRIES, Dataset
+from .separation import Separation
+
+CHANCE = 1e-4  # of so many rows all having one class, below which it is no accident
+LARGE_SHARE = 0.2  # of the commoner class; a level with none of the rarer one is unremarkable below it
+
+
+def leaking_columns(data: Dataset, separations: list[Separation], columns: np.ndarray) -> np.ndarray:
+    """Those of the separating columns whose separated rows are too many for chance, and are events or a large share."""
+    separated = torch.stack([found.rows for found in separations]).any(0).nonzero()[:, 0]
+    counts = np.zeros((2, data.layout.size))  # of the separated rows with an entry in each column, for each class
+    for rows in separated.split(data.X.rows_holding(CHUNK_ENTRIES)) if len(separated) else ():
+        entries, sides = (
+            map_entries(data.X.take(rows), lambda values: (values != 0).double()),
+            data.response.sides(rows),
+        )
+        for label, members in enumerate(((sides < 0).double(), (sides > 0).double())):
+            sums = backend_for(entries).product(entries, None, members, False, True).cpu().numpy()
+            counts[label] += data.layout.join(sums, float(members.sum()))
+    counts = data.ranks.all_reduce(counts)
+    # A column with no entry there, as when the baseline level has one class, answers for all of those rows.
+    counts = np.where(counts[:, columns].any(0), counts[:, columns], data.layout.bias(counts)[:, None])
+    shares = np.array([[1 - data.response.positive_share], [data.response.positive_share]]).clip(1e-300)
+    is_notable = (counts >= np.where(shares <= 0.5, 1, LARGE_SHARE * shares * data.rows)).any(0)
+    return columns[is_notable & ((counts * np.log(shares)).sum(0) < np.log(CHANCE))]

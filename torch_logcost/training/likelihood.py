@@ -1,0 +1,90 @@
+"""The models that a fit is compared with: the bias alone, and one parameter for each row."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels import backend_for
+from ..kernels.contract import Batch
+from .data.dataset import Dataset
+from .diagnostics.separation import FINAL_MARGIN
+
+WHOLE_SUCCESSES = 1e-6  # relative; a share that was rounded to float32 still gives its count
+
+
+class Likelihood(NamedTuple):
+    """As R's glm gives them. The deviances are measured from the saturated model."""
+
+    log_likelihood: float = math.nan
+    deviance: float = math.nan
+    null_deviance: float = math.nan
+    aic: float = math.nan
+
+
+class Baselines(NamedTuple):
+    """Sums over all rows, which depend on no column."""
+
+    null_loss: float
+    saturated_loss: float
+    log_binomials: float
+
+    def likelihood(self, loss: float, parameters: float) -> Likelihood:
+        """For a model with this sum of losses."""
+        log_likelihood = self.log_binomials - loss
+        deviance, null_deviance = (max(2 * (each - self.saturated_loss), 0.0) for each in (loss, self.null_loss))
+        return Likelihood(log_likelihood, deviance, null_deviance, 2 * (parameters - log_likelihood))
+
+
+def baselines(data: Dataset, null_bias: float) -> Baselines:
+    response, sums = data.response, np.zeros(2)
+    for rows in response.runs():
+        y, weight = response.labels(rows), response.weights(rows)
+        if y.is_floating_point() and y.frac().any():
+            y = y.double().clamp(0, 1)
+            entropies = torch.special.entr(y) + torch.special.entr(1 - y)
+            sums[0] += float(entropies.sum() if weight is None else entropies @ weight.double())
+            sums[1] += 0.0 if weight is None else float(log_binomials(y, weight.double()).sum())
+    return Baselines(bias_only(data, null_bias)[0] * response.weight_sum, *data.ranks.all_reduce(sums).tolist())
+
+
+def log_binomials(shares: Tensor, trials: Tensor) -> Tensor:
+    """log C(trials, successes) where both are whole numbers, and else 0."""
+    successes = (shares * trials).round()
+    are_counts = (trials.frac() == 0) & ((successes - shares * trials).abs() <= WHOLE_SUCCESSES * trials)
+    return ((trials + 1).lgamma() - (successes + 1).lgamma() - (trials - successes + 1).lgamma()).where(are_counts, 0)
+
+
+def bias_only(data: Dataset, bias: float) -> tuple[float, float]:
+    """J and its slope in the bias, while the weights are 0. It reads no X."""
+    response, share = data.response, data.response.positive_share
+    if not response.has_offset:
+        losses = np.logaddexp(0, [-bias, bias])
+        return float(share * losses[0] + (1 - share) * losses[1]), math.exp(-losses[0]) - share
+    sums = np.zeros(2)
+    for rows in response.runs():
+        y, weight, _, offset = response.of(rows)
+        logits = offset.double() + bias  # type: ignore[union-attr]
+        sums += float(backend_for(logits).elementwise(Batch(logits, y, weight), 1.0, None, logits)), float(logits.sum())
+    cost, slope = data.ranks.all_reduce(sums) / response.weight_sum
+    return float(cost), float(slope)
+
+
+def null_bias(data: Dataset) -> float:
+    """The best bias while the weights are 0. With one class there is none, and it is one that leaves no loss."""
+    response, share = data.response, min(data.response.positive_share, 1 - 2.0**-53)
+    if not data.layout.has_bias:
+        return 0.0
+    low, high = response.offset_range(data.ranks)
+    if response.has_one_class:
+        return FINAL_MARGIN - low if share > 0.5 else -FINAL_MARGIN - high
+    logit = math.log(share / (1 - share))
+    if low == high:
+        return logit - low
+    from scipy.optimize import brentq
+
+    return float(
+        brentq(lambda bias: bias_only(data, bias)[1], logit - high - 1, logit - low + 1, xtol=1e-14, maxiter=500)
+    )
