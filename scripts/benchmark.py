@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from benchmarks import accuracy, costs, fits, frames, heads, processes, selection
+from benchmarks import accuracy, costs, fits, frames, heads, processes, robustness, selection, timing
 
 SECTIONS = {
     "accuracy": accuracy.ulps,
@@ -33,9 +33,11 @@ SECTIONS = {
     "frame": frames.categories,
     "estimator": frames.estimator,
     "command": processes.command,
+    "robust": robustness.other_processors,
     "start": processes.first_call,
     "ranks": processes.ranks,
 }
+HEADLINES = ["cost", "focal", "linear", "labels", "fit", "text", "probe", "cv"]
 ON_A_GPU = ["accuracy", "cost", "options", "focal", "linear", "labels", "few", "compiled", "small"]
 
 
@@ -43,13 +45,16 @@ def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{model[1] if model else platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
+    fields = dict(re.findall(r"(?m)^(model name|cpu family|model)\s*: (.*)", info.read_text())) if info.exists() else {}
+    # A virtual machine may give only the maker's name, which the two numbers narrow down.
+    numbers = f"family {fields['cpu family']}, model {fields['model']}, " if "cpu family" in fields else ""
+    return f"{fields.get('model name') or platform.processor()} ({numbers}{torch.backends.cpu.get_cpu_capability()})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--quick", action="store_true", help="only the README's figures, in five minutes")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
@@ -59,15 +64,28 @@ def main() -> None:
         parser.exit(1, "error: torch sees no GPU\n")
     warnings.simplefilter("ignore")  # peers warn at the loose tolerances that are tried for them
     torch.set_num_threads(options.threads)
-    device = torch.device(options.device)
+    device, timing.is_quick = torch.device(options.device), options.quick
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
     versions = [
         f"{name} {installed[name]}"
-        for name in ("torch", "numba", "triton", "numpy", "scikit-learn", "glum", "pandas")
+        for name in (
+            "torch",
+            "numba",
+            "triton",
+            "numpy",
+            "scikit-learn",
+            "glum",
+            "pandas",
+            "adelie",
+            "skglm",
+            "firthmodels",
+        )
         if name in installed
     ]
     print(f"{hardware(device)}, {options.threads} threads, Python {platform.python_version()}, {', '.join(versions)}")
-    for name in options.sections or (ON_A_GPU if options.device == "cuda" else SECTIONS):
+    for name in options.sections or (
+        ON_A_GPU if options.device == "cuda" else HEADLINES if options.quick else SECTIONS
+    ):
         print(f"\n### {SECTIONS[name].__doc__}\n")
         torch.manual_seed(0)
         SECTIONS[name](device)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torch_logcost import BCECost, BCECostLoss, LogisticUnit, bce_cost, focal_loss, log_loss, logistic_cost
 
-from .timing import Work, duration, header, race, ratio, row
+from .timing import Work, duration, header, race, ratio, row, rows
 
 torch_loss = F.binary_cross_entropy_with_logits
 COLUMNS = ("Work", "Ours", "Eager", "Compiled", "Against the faster")
@@ -58,9 +58,9 @@ def elementwise(device: torch.device) -> None:
     """`bce_cost`"""
     header(*COLUMNS)
     compare("96", bce_cost, torch_loss, *labelled(device, 96))
-    for power in [16, *large_powers(device)]:
+    for power in rows([16, *large_powers(device)], *large_powers(device)):
         compare(f"2^{power}", bce_cost, torch_loss, *labelled(device, 2**power))
-    for power in large_powers(device):
+    for power in rows(large_powers(device)):
         compare(f"2^{power}, float64", bce_cost, torch_loss, *labelled(device, 2**power, dtype=torch.float64))
 
 
@@ -116,7 +116,7 @@ def focal(device: torch.device) -> None:
     header(*COLUMNS)
     compare("96", focal_loss, textbook_focal, *labelled(device, 96))
     for power in large_powers(device):
-        for name, given in (("", {}), (", sum", {"reduction": "sum"}), (", γ = 1.5", {"gamma": 1.5})):
+        for name, given in rows([("", {}), (", sum", {"reduction": "sum"}), (", γ = 1.5", {"gamma": 1.5})], ("", {})):
             functions = (partial(function, **given) for function in (focal_loss, textbook_focal))
             compare(f"2^{power}{name}", *functions, *labelled(device, 2**power))
 
@@ -135,7 +135,7 @@ def linear(device: torch.device) -> None:
     """`logistic_cost`"""
     header(*COLUMNS, "Reads of X")
     entries = 2**26 if device.type == "cpu" else 2**29
-    for dtype, widths in ((torch.float32, (30, 100, 300, 768, 2000)), (torch.float64, (30, 768))):
+    for dtype, widths in rows([single := (torch.float32, (31, 300, 1536)), (torch.float64, (31, 768))], single):
         for n in widths:
             X, *rest = problem(device, entries // n * 4 // dtype.itemsize, n, dtype=dtype)
             compare(f"{len(X):,} × {n:,}, {str(dtype)[6:]}", logistic_cost, torch_cost, X, *rest, read=X)
@@ -192,14 +192,14 @@ def small_and_odd(device: torch.device) -> None:
         *rest,
     )
     compare("the same, X needs a gradient", logistic_cost, torch_cost, X.clone().requires_grad_(), *rest)
-    for rows in (32, 1024):
-        _optimiser_step(device, rows)
+    for count in (32, 1024):
+        _optimiser_step(device, count)
     unit = LogisticUnit.from_parameters(*rest[1:])
     peer = nn.Sequential(nn.Linear(77, 1, device=device), nn.Sigmoid(), nn.Flatten(0))
     peer[0].load_state_dict({"weight": unit.weight[None], "bias": unit.bias[None]})
     with torch.no_grad():
-        for rows in (32, len(X)):
-            compare(f"`predict_proba`, {rows:,} × 77", unit.predict_proba, peer, X[:rows])
+        for count in (32, len(X)):
+            compare(f"`predict_proba`, {count:,} × 77", unit.predict_proba, peer, X[:count])
 
 
 def _optimiser_step(device: torch.device, rows: int) -> None:

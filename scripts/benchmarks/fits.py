@@ -14,8 +14,9 @@ from sklearn.preprocessing import normalize
 
 from torch_logcost import fit, fit_path
 
+from . import timing
 from .text import which_package
-from .timing import Work, duration, extra_mebibytes, header, race, ratio, row, seconds
+from .timing import Work, duration, extra_mebibytes, header, race, ratio, row, rows, seconds
 
 ACCURACY = 1e-6
 EQUAL_COST = 1e-12
@@ -93,7 +94,14 @@ def ours(X: Any, y: np.ndarray, l2s: list[float]) -> list[tuple[Any, Any]]:
 def fastest_peer(
     X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], accuracy: float = ACCURACY
 ) -> tuple[str, Work]:
-    """Its settings and its work, among those that come within `accuracy` of the optimal cost."""
+    """Its settings and its work."""
+    return min(_finalists(X, y, l2s, solvers, accuracy), key=lambda finalist: finalist[0])[1:]
+
+
+def _finalists(
+    X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], accuracy: float
+) -> list[tuple[float, str, Work]]:
+    """The seconds, settings and work of those that come within `accuracy` of the optimal cost."""
     single, double = X.astype(np.float32), X.astype(np.float64)
     optimum = _costs(double, y, l2s, ours(double, y, l2s))
     assert (_costs(double, y, l2s, ours(X, y, l2s)) - optimum).max() < accuracy
@@ -116,29 +124,31 @@ def fastest_peer(
                     settings = f"{peer}, {data.dtype}, tol {tol:g}, {threads} thr."
                     finalists.append((race(bounded, rounds=1)[0], settings, bounded))
                 break
-    return min(finalists, key=lambda finalist: finalist[0])[1:]
+    return finalists
 
 
 def contest(name: str, X: Any, y: np.ndarray, l2s: list[float], solvers: dict[str, Solver], *extra: str) -> None:
-    settings, best = fastest_peer(X, y, l2s, solvers)
-    theirs, *mine = race(best, *(partial(ours, each, y, l2s) for each in (X, X.astype(np.float64))), rounds=3, each=0.4)
-    row(name, duration(mine[0]), duration(theirs), settings, *(ratio(theirs, time) for time in mine), *extra)
+    finalists, double = _finalists(X, y, l2s, solvers, ACCURACY), X.astype(np.float64)
+    _, settings, best = min(finalists, key=lambda finalist: finalist[0])
+    # Given float64, a peer may still work in float32, but it pays for the conversion.
+    (converting,) = race(partial(double.astype, np.float32), rounds=2)
+    _, from_double, rival = min(finalists, key=lambda finalist: finalist[0] + converting * ("float32" in finalist[1]))
+    times = race(partial(ours, X, y, l2s), best, partial(ours, double, y, l2s), rival, rounds=3, each=0.3)
+    wide = ratio(times[3] + converting * ("float32" in from_double), times[2])
+    row(name, duration(times[0]), duration(times[1]), settings, ratio(times[1], times[0]), wide, *extra)
 
 
 def dense(device: torch.device) -> None:
     """`fit`"""
     header(*COLUMNS, "Extra memory / X")
-    for m, n, raw in (
-        (2000, 15, False),
-        (700_000, 33, False),
-        (300_000, 60, True),
-        (120_000, 200, False),
-        (40_000, 640, False),
-    ):
+    shapes = [(2000, 15, False), (700_000, 33, False), (300_000, 60, True), (120_000, 200, False), (40_000, 640, False)]
+    for m, n, raw in rows(shapes, *shapes[:2]):
         X, y = correlated(m, n, raw)
         fit(X, y)
         memory = extra_mebibytes(partial(fit, X, y), device) * 2**20 / X.nbytes
         contest(f"{m:,} × {n}{', raw' * raw}", X, y, [0.0], peers("newton-cholesky", "lbfgs", "glum"), f"{memory:.2f}")
+    if timing.is_quick:
+        return
     small, large = race(*(partial(fit, *correlated(m, 30)) for m in (10**6, 10**7)), rounds=3)
     print(f"\nTen times the rows (10^7 × 30) takes {large / small:.1f} times as long.")
 
@@ -186,7 +196,9 @@ def sparse(device: torch.device) -> None:
 def text(device: torch.device) -> None:
     """`fit` on real text: tf-idf of words and bigrams, in float64"""
     header("Docstrings of", "C", "Ours", "Peer at equal J", "Its settings", "Ratio", "Ratio with the peer within 1e-6")
-    for packages in (("scipy", "sklearn"), ("pandas", "matplotlib"), ("sympy", "numpy")):
+    for packages in rows(
+        [("scipy", "sklearn"), ("pandas", "matplotlib"), ("sympy", "numpy")], ("pandas", "matplotlib")
+    ):
         X, y = which_package(*packages)
         for C in (1, 30, 1000):
             l2s, solvers = [1 / (C * len(y))], peers("newton-cg", "liblinear", "lbfgs")

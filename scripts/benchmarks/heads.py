@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_logcost import LabelIds, logistic_cost
 
+from . import timing
 from .costs import COLUMNS, compiled, problem, step, torch_cost, torch_loss
 from .timing import Work, duration, extra_mebibytes, header, race, ratio, row
 
@@ -37,6 +38,8 @@ def many_labels(device: torch.device) -> None:
     _header()
     X, Y, w, b = problem(device, 4096, 64, 60_000)
     _contest("m = 4,096, n = 64, k = 60,000", step(logistic_cost, X, Y, w, b), torch_cost, X, Y, w, b)
+    if timing.is_quick:
+        return
     _contest("the same, sparse Y", step(logistic_cost, X, Y.to_sparse_csr(), w, b), torch_cost, X, Y, w, b)
     pos_weight, mask = 1 + torch.rand_like(b), torch.rand_like(Y) < 0.8
 

@@ -17,7 +17,7 @@ from torch_logcost import fit, fit_path
 from . import lasso_peers
 from .fits import ACCURACY, TOLERANCES, correlated, fastest_peer, limited, peers
 from .text import which_package
-from .timing import duration, header, race, ratio, row, seconds
+from .timing import duration, header, race, ratio, row, rows, seconds
 
 TIMED_LABELS = 5
 PEER_SECONDS = 60  # for a peer's whole search
@@ -47,7 +47,10 @@ def many_labels(device: torch.device) -> None:
     text, _ = which_package("pandas", "matplotlib")
     common = np.argsort(-(text > 0).sum(0).A1)[100:120]
     words = text[:, np.setdiff1d(np.arange(text.shape[1]), common)], (text[:, common] > 0).toarray()
-    for name, (X, Y) in [*(("embeddings", embeddings(20_000, 384, k)) for k in (2, 100, 1000)), ("docstrings", words)]:
+    for name, (X, Y) in [
+        *(("embeddings", embeddings(20_000, 384, k)) for k in rows([2, 100, 1000], 100)),
+        *rows([("docstrings", words)]),
+    ]:
         (m, n), k, some = X.shape, Y.shape[1], Y[:, :20]
         ours, loop = race(partial(fit, X, Y, l2=1 / m), partial(_loop, X, some, l2=1 / m), rounds=2)
         loop, theirs = loop * k / some.shape[1], ["", "", ""]

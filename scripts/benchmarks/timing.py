@@ -4,13 +4,20 @@ import ctypes
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 Work = Callable[[], object]
 ROUNDS = 5
+is_quick = False
+
+
+def rows(every: Sequence[Any], *headlines: Any) -> Sequence[Any]:
+    """In the quick form, only those that the README quotes."""
+    return headlines if is_quick else every
 
 
 def seconds(work: Work) -> float:

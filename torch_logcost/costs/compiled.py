@@ -11,7 +11,7 @@ from ..kernels.contract import Batch, Loss, working_dtype
 from ..kernels.layout import with_huge_pages
 from .reduction import kernel_cost, plain_count, plain_slopes
 
-WORTH_A_CALL = 2**14  # elements
+WORTH_A_CALL = 2**14  # elements; with fewer, the call to an operator costs more than Inductor's slower code
 
 
 def may_call_operator(*tensors: Tensor | None) -> bool:

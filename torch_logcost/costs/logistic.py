@@ -16,7 +16,8 @@ from .fused import fused_cost, product_dtype
 from .head import Head, composed_cost
 from .label_ids import LabelIds
 
-SMALL_HEAD = 2**17  # entries in X and the logits together; up to here tiles cost more time than they save
+# Entries in X and the logits together. Fusing costs 30 to 100 µs a call; over 13 shapes it drew level about here.
+SMALL_HEAD = 2**17
 
 
 def logistic_cost(

@@ -12,7 +12,7 @@ from ..kernels.contract import Batch
 from ..kernels.layout import with_huge_pages
 from .head import Head
 
-TILE_WIDTH = 256
+TILE_WIDTH = 256  # labels, at least: a narrower tile reads its rows of X more often, and a wider one has fewer rows
 FEW_LABELS = 32  # up to here, the product that turns slopes into X's gradient is bound by memory
 FLOAT16_PEAK = 2.0**15
 

@@ -12,7 +12,7 @@ from .._sparse import sparse_times, to_scipy, without_junk
 from .contract import Batch, Labels, target_slack, working_dtype
 from .coordinates import sweep_coordinates
 
-CHUNK_ENTRIES = 2**19
+CHUNK_ENTRIES = 2**19  # a larger chunk takes fewer calls, but its copies must stay in the last cache
 
 
 def terms(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -13,7 +13,7 @@ from .set_aside import Outcome, minimise
 from .solver import Settings, Solver, Status
 
 ALL_COLUMNS = 256  # up to here a Gram matrix of all costs less than choosing among them
-LEAST_SPARE, SPARE_SHARE = 64, 0.2  # room for columns that are still 0: more means larger matrices, but fewer
+LEAST_SPARE, SPARE_SHARE = 64, 0.2  # room for columns still at 0: larger matrices, but fewer; 0.1 to 0.5 tied
 MOST_GROWTH = 3
 ROUGH_GAP = 1e-3  # as a share of the cost, while columns that belong in the set are known to be left out
 # The set's columns are copied if they are a quarter of X at most, or small, and never past the last limit.

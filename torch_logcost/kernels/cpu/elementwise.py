@@ -27,10 +27,12 @@ from .vector_formula import (
     unless_masked,
 )
 
-BLOCK = 1024  # elements that are summed in the working precision, and staged at a time
-TASK = 8 * BLOCK
+# Elements that are summed in the working precision, and staged at a time. A larger block takes fewer logs, but its
+# seven operands must fit L1, and a lane's running product must not pass 63 steps.
+BLOCK = 1024
+TASK = 8 * BLOCK  # about 3 µs of work: below that, a second thread costs more than it gives
 STAGE = BLOCK + 16  # a staged run may write one register past its end
-INTERLEAVE = 4
+INTERLEAVE = 4  # registers at a time: more hide exp's latency, and then spill. The best of four widths tried at 2^20
 
 
 @inline

@@ -12,9 +12,9 @@ from .jit.memory import accumulate, advance, load, register, scratch, store
 from .jit.simd import length, repeat
 from .matmul import DEPTH, Matrix, add_strip, corner
 
-MAX_LABELS = 16
+MAX_LABELS = 16  # one AVX-512 register; with more, the tiled matmuls are as efficient
 TILE_ITEMS = DEPTH * MAX_LABELS
-MAX_TASKS, TASK_ENTRIES = 16, 2**15
+MAX_TASKS, TASK_ENTRIES = 16, 2**15  # each task has a gradient to clear and add up, and should take 10 µs or more
 
 
 @Kernel

@@ -17,9 +17,9 @@ from .jit.simd import first, inline, length, repeat, total
 from .matrices import MAX_BLOCK, Sweep, describe, times, times_transposed
 from .vector_formula import example, grow, hinge, label, log_of_grown, loss, slope
 
-MAX_TASKS = 128
-TASK_ENTRIES = 2**16  # about 5 µs of work, which a launch on two threads just repays
-SHARED_LOG_STEPS = 32
+MAX_TASKS = 128  # more would feed more threads, but each has a gradient to clear and add up
+TASK_ENTRIES = 2**16  # about 5 µs of work; a launch on two threads costs about as much
+SHARED_LOG_STEPS = 32  # vectors that share one log; their running product must not pass 63 steps
 # X beyond the first is timed for the prefetch hint, up to the second. Anything smaller might lie in a cache.
 LEAST_TIMED_BYTES, MOST_TIMED_BYTES = 2**26, 2**28
 

@@ -13,11 +13,11 @@ from .jit.simd import inline, length, repeat
 HEIGHT = REGISTER_BYTES // 8  # a tile of sums, two registers wide, takes half of the registers
 DEPTH = 128  # rows of the right factor at a time, so that a strip of them stays in the nearest cache
 STRIP_ITEMS = DEPTH * 32
-TASK_ROWS, TASK_COLUMNS = 128, 512
+TASK_ROWS, TASK_COLUMNS = 128, 512  # a task's output fits L2, and its rows repay copying each strip
 # With AVX-512 this ran at 420 to 470 GFLOPS on two Zen 5 cores, as oneDNN does, and torch's MKL at 160 to 220.
 # Elsewhere it serves only products with a side this short, where MKL took two to four times as long.
 THIN = 32
-WORTH_A_LAUNCH = 2**20  # multiplications
+WORTH_A_LAUNCH = 2**20  # multiplications; at 256 × 128 × 10, a third of it, torch's call was the quicker
 
 
 class Matrix(NamedTuple):

@@ -20,7 +20,7 @@ from .preconditioners import EPSILON, Diagonal
 
 ROUNDS = 10  # of finding a support and solving on it; the outer loop goes on from whatever they reach
 THOROUGH_ROUNDS = 5  # times as many
-SWEEPS = 20  # of coordinate descent in a round: about the time of a factor, from 200 to 1,000 columns
+SWEEPS = 20  # of coordinate descent in a round: about the time of a factor; 5 to 40 tied on a wide path
 DEAR_SUPPORT = 300  # columns, from which a factor costs more than a step
 SETTLED_SWEEP = 1e-6  # a sweep that adds less than this share to the gain needs no factor after it
 DAMPING = {torch.float32: 1e-6, torch.float64: 1e-15}  # on a unit diagonal, so that dependent columns have a factor

@@ -12,7 +12,9 @@ from torch import Tensor
 from ..data.dataset import Block, Dataset
 
 GOLDEN = (5**0.5 - 1) / 2
-ROWS_PER_COLUMN = 20  # the sample's error then lets each step cut the gap about twentyfold
+# The sample's error then lets each step cut the gap about twentyfold. More rows save steps and cost a dearer matrix:
+# from 4 to 180 were timed at 200 and 640 columns, and none was a tenth quicker.
+ROWS_PER_COLUMN = 20
 LEAST_CHUNK_ROWS = 384
 GATHERED_BYTES = 3 * 2**20  # a copy that stays in the last cache, and outweighs the calls made on it
 
