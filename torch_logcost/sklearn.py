@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ._arrays import Matrix
 from .training.fit import fit_quietly
-from .training.result import REMEDY
+from .training.messages import REMEDY
 from .training.solver import Status
 
 _MATRIX = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}

@@ -1,11 +1,10 @@
 """`fit` and `fit_path`: from the user's arrays to results."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from .._arrays import Matrix, Vector
 from .._forks import one_thread_if_forked
 from .._text import counted
+from .conclusion import combine, conclude
 from .cross_validation import cross_validate
 from .data.blocks import RowBlocks, resolve_device
 from .data.centring import centred, refuse_tiny_columns
@@ -22,13 +22,11 @@ from .data.inputs import Inputs, encode_inputs
 from .data.label_matrix import LabelMatrix, has_many_labels
 from .data.response import Response
 from .firth import MAX_FIRTH_COLUMNS
+from .options import Options, agreed_by_all, checked_pair, checked_settings, paired
 from .path import Paths, Shared, keeps_matrices
 from .problem import Problem
-from .result import ConvergenceWarning, FitResult, combine, conclude
-from .solver import Settings, Status
-
-MAX_ITER = {"auto": 2000, "gd": 10000}
-FLOAT32_TOL, FLOAT64_TOL = 1e-10, 1e-16
+from .result import ConvergenceWarning, FitResult
+from .solver import Status
 
 
 def fit(
@@ -82,7 +80,7 @@ def fit(
     >>> fit([[1], [2], [3], [4], [5], [6]], [0, 0, 1, 0, 1, 1], l1=0.1).status
     'converged'
     """
-    options = _Options(
+    options = Options(
         standardize=standardize,
         folds=folds,
         firth=firth,
@@ -125,7 +123,7 @@ def fit_path(
     >>> [result.l1 for result in fit_path([[1], [2], [3], [4]], [0, 1, 0, 1], 0.01, l1s=[0.3, 0.1])]
     [0.3, 0.1]
     """
-    options = _Options(
+    options = Options(
         standardize=standardize,
         offset=offset,
         sample_weight=sample_weight,
@@ -137,45 +135,12 @@ def fit_path(
         progress=progress,
         group=group,
     )
-    return _warned_of(_fit_each(X, y, _paired(l1s, l2s), options))
-
-
-class _Options(NamedTuple):
-    standardize: bool = False
-    folds: Any = 5
-    offset: Vector | str | None = None
-    firth: bool = False
-    sample_weight: Vector | None = None
-    bias: bool = True
-    solver: str = "auto"
-    lr: float | None = None
-    max_iter: int | None = None
-    tol: float | None = None
-    device: torch.device | str | None = None
-    progress: bool = False
-    group: "dist.ProcessGroup | None" = None
+    return _warned_of(_fit_each(X, y, paired(l1s, l2s), options))
 
 
 def fit_quietly(X: Matrix, y: Matrix, *, l1: Any = 0.0, l2: Any = 0.0, **options: Any) -> FitResult:
     """`fit`, for callers that report the status in their own way."""
-    return _fit_each(X, y, [(l1, l2)], _Options(**options))[0]
-
-
-def _paired(l1s: Any, l2s: Any) -> list[tuple[Any, Any]]:
-    if l1s is None and l2s is None:
-        raise ValueError("fit_path needs l2s or l1s")
-    if any(isinstance(each, str) for each in (l1s, l2s)):
-        raise ValueError('l2s and l1s must be numbers; for "cv", use fit')
-    given = [0.0 if each is None else each for each in (l1s, l2s)]
-    given = [list(each) if isinstance(each, Iterable) and getattr(each, "ndim", None) != 0 else each for each in given]
-    lengths = [len(each) for each in given if isinstance(each, list)]
-    if len(set(lengths)) > 1:
-        raise ValueError(
-            f"l1s has {lengths[0]} penalties and l2s has {lengths[1]}; give as many of each, or one number"
-        )
-    return list(
-        zip(*(each if isinstance(each, list) else [each] * max(lengths, default=1) for each in given), strict=True)
-    )
+    return _fit_each(X, y, [(l1, l2)], Options(**options))[0]
 
 
 def _warned_of(results: list[FitResult]) -> list[FitResult]:
@@ -194,7 +159,7 @@ def _warned_of(results: list[FitResult]) -> list[FitResult]:
     return results
 
 
-def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: _Options) -> list[FitResult]:
+def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: Options) -> list[FitResult]:
     """`penalties` are pairs of l1 and l2."""
     device = resolve_device(options.device, X)
     ranks = Collectives(options.group, device)
@@ -209,7 +174,7 @@ def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: _
         matrix = LabelMatrix(inputs.y, blocks.rows) if has_many_labels(inputs.y) else None
         labels = inputs.y if matrix is None else torch.zeros(blocks.rows, dtype=torch.bool, device="cpu")
         response = Response(labels, options.sample_weight, blocks, inputs.offset)
-        settings = _settings(options, blocks.is_rounded)
+        settings = checked_settings(options, blocks.is_rounded)
         if settings.firth and blocks.columns > MAX_FIRTH_COLUMNS:
             raise ValueError(
                 f'firth takes at most {MAX_FIRTH_COLUMNS} columns, but X has {blocks.columns:,}; use l2="cv"'
@@ -224,7 +189,7 @@ def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: _
             "bias": bool(options.bias),
             "standardize": bool(options.standardize),
             "number of folds": options.folds if isinstance(options.folds, Integral) else None,
-            "pair of l1 and l2": [_checked_pair(*pair, settings) for pair in penalties],
+            "pair of l1 and l2": [checked_pair(*pair, settings) for pair in penalties],
             "settings": settings,
         }
 
@@ -235,7 +200,7 @@ def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: _
         one_thread_if_forked(),
         _progress_bar(options.progress and ranks.rank == 0) as (report, announce),
     ):
-        agreed = _agreed(ranks.all_gather(prepare))
+        agreed = agreed_by_all(ranks.all_gather(prepare))
         data = centred(blocks, response, ranks, agreed["bias"], is_one_label=matrix is None)
         if agreed["settings"].firth and not response.has_whole_weights(ranks):
             raise ValueError("firth needs a sample_weight of whole numbers, since its penalty depends on their scale")
@@ -269,59 +234,6 @@ def _solve(problem: Problem, pairs: list[Any], inputs: Inputs) -> dict[Any, FitR
                 if problem.label_matrix is not None:
                     problem.announce(f"Label {len(results)} of {problem.label_count}")
     return {pair: results[0] if problem.label_matrix is None else combine(results) for pair, results in found.items()}
-
-
-def _checked_pair(l1: Any, l2: Any, settings: Settings) -> tuple[Any, Any]:
-    pair = _penalty("l1", l1), _penalty("l2", l2)
-    if pair == ("cv", "cv"):
-        raise ValueError('l1 and l2 cannot both be "cv"; give one of them a number')
-    other = 'solver="gd"' if settings.lr is None else "lr"
-    if pair[0] and settings.solver == "gd":
-        raise ValueError(f"l1 cannot be used with {other}, since gradient descent gives no exact zeros; leave that out")
-    if settings.firth and (any(pair) or settings.solver == "gd"):
-        raise ValueError(f"firth cannot be used with {'l1' if pair[0] else 'l2' if pair[1] else other}; leave one out")
-    if "cv" in pair and settings.lr is not None:
-        raise ValueError('l2="cv" cannot be used with lr, since no one rate suits every penalty; leave lr out')
-    return pair
-
-
-def _penalty(name: str, value: Any) -> float | str:
-    if isinstance(value, str) and value.isalpha():
-        if value != "cv":
-            raise ValueError(f'{name} must be a number or "cv", but is {value!r}')
-        return value
-    return _number(name, value)
-
-
-def _number(name: str, value: Any) -> float:
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, but is {value}")
-    return float(value)
-
-
-def _settings(options: _Options, is_rounded: bool) -> Settings:
-    solver, lr, max_iter, tol = options.solver, options.lr, options.max_iter, options.tol
-    if solver not in MAX_ITER:
-        raise ValueError(f"solver must be 'auto' or 'gd', but is {solver!r}")
-    if lr is not None:
-        solver, lr = "gd", float(lr)
-        if not 0 < lr < math.inf:
-            raise ValueError(f"lr must be finite and above 0, but is {lr}")
-    if max_iter is not None and not (isinstance(max_iter, Integral) and max_iter >= 0):
-        raise ValueError(f"max_iter must be a whole number, 0 or more, but is {max_iter!r}")
-    if tol is None:
-        tol = FLOAT32_TOL if is_rounded else FLOAT64_TOL
-    return Settings(
-        solver, lr, MAX_ITER[solver] if max_iter is None else int(max_iter), _number("tol", tol), bool(options.firth)
-    )
-
-
-def _agreed(ranks: list[dict[str, Any]]) -> dict[str, Any]:
-    for rank, given in enumerate(ranks):
-        for name, value in given.items():
-            if value != ranks[0][name]:
-                raise ValueError(f"the {name} is {value} on rank {rank}, but {ranks[0][name]} on rank 0")
-    return ranks[0]
 
 
 @contextlib.contextmanager
