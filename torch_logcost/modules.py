@@ -129,14 +129,14 @@ class LogisticUnit(nn.Module):
         """A frame's column, for a unit that was fitted with an offset. A matrix has none, and gives w·x + b alone."""
         if self.schema is None or self.schema.offset is None:
             return None
-        if is_frame(X) and self.schema.positions is None:
+        if is_frame(X) and (
+            self.schema.positions is None or self.schema.offset in getattr(X, "column_names", X.columns)
+        ):
             from .tabular.frames import split_offset
 
             return as_tensor("offset", split_offset(X, self.schema.offset)[2])
         if is_needed:
-            raise ValueError(
-                "this unit was fitted with an offset, which a matrix lacks; its logits are unit(X) + offset"
-            )
+            raise ValueError("this unit was fitted with an offset, which this X lacks; its logits are unit(X) + offset")
         return None
 
     def _encoded(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any]:

@@ -132,7 +132,7 @@ def test_firth_and_clusters(command, data):
     assert found["intervals"]["NV"] == pytest.approx([0.6097244, 7.8546317], rel=2e-5)
     options = ["train", data / "ucla_binary.csv", "--target", "admit"]
     assert "on 4 clusters" in command(*options, "--cluster", "rank").out
-    assert "robust" in command(*options, "--weight", "gpa").out
+    assert "robust" in command(*options, "--weight", "gpa").out and "robust" in command(*options, "--robust").out
     assert "--cluster cannot be used with --firth" in command(*options, "--cluster", "rank", "--firth", code=1).err
 
 

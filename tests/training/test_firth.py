@@ -90,3 +90,8 @@ def test_limits():
         fit(np.zeros((4, 501)), [0, 1, 0, 1], firth=True)
     with pytest.raises(ValueError, match=r"firth.*robust"):
         fit(*base_data(20), firth=True).inference(robust=True)
+
+
+def test_a_profile_with_two_valleys():
+    X = np.random.default_rng(7).normal(size=(100, 3))
+    assert fit(X, X[:, 0] + X[:, 1] > 0, firth=True).inference().upper[2] > 130  # the nearer valley ends at 118

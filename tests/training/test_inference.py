@@ -109,3 +109,23 @@ def test_a_leak_and_a_rare_level_get_their_own_advice(form):
     assert "given away" not in ends_as("separated", form(np.column_stack([X, ~rare])), y).message
     assert "given away by column 2" in ends_as("separated", form(np.column_stack([X, y])), y).message
     assert "too few rows" in ends_as("separated", *correlated(30, 25)).message
+
+
+def test_counts_make_a_leak_as_rows_do():
+    assert "given away" in ends_as("separated", [[0], [0], [1]], [0, 1, 1], sample_weight=[1125, 375, 500]).message
+
+
+def test_rounded_shares_keep_their_binomial_coefficients():
+    X, trials, successes = [[1], [2], [3]], np.array([70, 90, 110]), np.array([11, 40, 83])
+    exact, rounded = (fit(X, (successes / trials).round(digits), sample_weight=trials).aic for digits in (16, 4))
+    assert rounded == pytest.approx(exact, abs=0.05)
+
+
+def test_clusters_that_are_misaligned_missing_or_fitted_exactly():
+    X, y = base_data(90)
+    towns = pd.Series(np.array(["a", "b", "c"])[np.arange(90) % 3])
+    result = fit(pd.DataFrame({"town": towns}), y)
+    assert result.inference(clusters=towns).std_errors.isnan().all()
+    for clusters, words in ((towns.sort_values(), "indexes"), (towns.where(X[:, 0] > -1).tolist(), "missing")):
+        with pytest.raises(ValueError, match=words):
+            result.inference(clusters=clusters)

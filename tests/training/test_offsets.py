@@ -103,3 +103,9 @@ def test_prediction_needs_the_offset(tmp_path, command):
 def test_bad_offsets(offset, words):
     with pytest.raises(ValueError, match=words):
         fit(*base_data(9), offset=offset)
+
+
+def test_an_offset_that_is_also_a_feature():
+    X, y, offset = with_offset()
+    with pytest.raises(ValueError, match="pass offset='offset'"):
+        fit(pd.DataFrame({"a": X[:, 0], "offset": offset}), y, offset=offset)

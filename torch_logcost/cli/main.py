@@ -81,6 +81,7 @@ def _parser(default_solver: str) -> argparse.ArgumentParser:
     add("--weight", metavar="COL", help="how many times each row counts")
     add("--trials", metavar="COL", help="the target counts successes out of this column")
     add("--offset", metavar="COL", help="a fixed term in each row's logit; predict needs it too")
+    add("--robust", action="store_true", help="give sandwich errors even if the weights are whole numbers")
     add("--cluster", metavar="COL", help="give standard errors clustered on this column")
     add("--positive", metavar="CLASS", help="the positive class, against all others (default: the later of two)")
     _add_text_options(add)

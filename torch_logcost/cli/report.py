@@ -19,17 +19,21 @@ class Report(NamedTuple):
     result: FitResult
     fitted: Scores
     held_out: Scores | None
+    is_robust: bool  # by the user's wish
 
 
-def _table(result: FitResult, data: Training) -> tuple[Inference, str]:
+def _table(report: Report) -> tuple[Inference, str]:
     """And why it has no standard errors, if it has none."""
+    result, data = report.result, report.data
     try:
         # Trials are counts, so it is the weight column alone that must be whole.
         repeats = 1.0 if data.trials is None else np.where(data.trials > 0, data.trials, 1)
         robust = data.weight is not None and not np.allclose(
             data.weight / repeats, np.round(data.weight / repeats), 1e-14, 0
         )
-        return result.inference(robust=robust or data.clusters is not None, clusters=data.clusters), ""
+        return result.inference(
+            robust=robust or report.is_robust or data.clusters is not None, clusters=data.clusters
+        ), ""
     except ValueError as error:
         return result._table(), f"{str(error)[0].upper()}{str(error)[1:]}."
 
@@ -38,8 +42,8 @@ def as_json(report: Report) -> str:
     def finite(value: Any) -> Any:
         return value if math.isfinite(value) else None
 
-    data, result, fitted, held_out = report
-    table, names, has_bias = _table(result, data)[0], data.schema.feature_names, result.unit.bias is not None
+    data, result, fitted, held_out, _ = report
+    table, names, has_bias = _table(report)[0], data.schema.feature_names, result.unit.bias is not None
     errors, p_values = ([finite(value) for value in values.tolist()] for values in (table.std_errors, table.p_values))
     intervals = [
         [low, high] if low == low else None
@@ -73,8 +77,8 @@ def as_json(report: Report) -> str:
 
 
 def as_text(report: Report) -> str:
-    data, result, fitted, held_out = report
-    (table, note), schema = _table(result, data), data.schema
+    data, result, fitted, held_out, _ = report
+    (table, note), schema = _table(report), data.schema
     lines = [
         f"Target {schema.target}: the positive class is {schema.classes.positive}, against {schema.classes.negative}."
     ]

@@ -33,8 +33,9 @@ def train(options: Namespace) -> int:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
     if options.folds is not None and "cv" not in (options.l1, options.l2):
         raise ValueError("--folds needs --l1 cv or --l2 cv")
-    if options.cluster and (other := next((name for name in ("l1", "l2", "firth") if getattr(options, name)), None)):
-        raise ValueError(f"--cluster cannot be used with --{other}, which gives no sandwich errors")
+    sandwich = "cluster" if options.cluster else "robust" if options.robust else None
+    if sandwich and (other := next((name for name in ("l1", "l2", "firth") if getattr(options, name)), None)):
+        raise ValueError(f"--{sandwich} cannot be used with --{other}, which gives no sandwich errors")
     # Reading leaves Python's lock free, so torch and the kernels load in its shadow.
     with ThreadPoolExecutor(1) as reader:
         reading = reader.submit(_read, options)
@@ -79,7 +80,7 @@ def train(options: Namespace) -> int:
         for rows in (~held, held)
     )
     assert fitted is not None
-    report = Report(data, result, fitted, held_out)
+    report = Report(data, result, fitted, held_out, options.robust)
     shown = as_json(report) if options.json else as_text(report)
 
     converged = result.status == "converged"

@@ -12,7 +12,7 @@ from .data.dataset import Dataset
 from .data.inputs import Inputs
 from .data.layout import dot
 from .diagnostics.covariance import Optimum
-from .diagnostics.leaks import leaking_columns
+from .diagnostics.leaks import leaking_columns, observations
 from .diagnostics.rank import shortest_equivalent, support
 from .diagnostics.separation import enough_to_split
 from .likelihood import Baselines, Likelihood
@@ -40,7 +40,13 @@ def conclude(outcome: Outcome, inputs: Inputs, baselines: Baselines) -> FitResul
     elif outcome.ending == Status.CONVERGED and outcome.last is not None:
         last, undetermined = outcome.last, np.concatenate([constant, separating, dependent])
         optimum = Optimum(
-            last.objective, last.state.point, last.curvature.free, undetermined, data.response, outcome.is_firth
+            last.objective,
+            last.state.point,
+            last.curvature.free,
+            undetermined,
+            data.response,
+            outcome.is_firth,
+            inputs.index,
         )
     unit, schema, infinite = _unit(data, estimates), inputs.schema, np.zeros_like(estimates)
     infinite[_running_away(outcome, separating)] = 1
@@ -109,7 +115,9 @@ def _leaks(outcome: Outcome, columns: np.ndarray) -> np.ndarray:
         return columns
     if outcome.ending == Status.SEPARATED:
         return (
-            columns if len(columns) <= MOST_LEAKS and data.rows >= ROWS_PER_LEAK * (len(columns) + 1) else columns[:0]
+            columns
+            if len(columns) <= MOST_LEAKS and observations(data) >= ROWS_PER_LEAK * (len(columns) + 1)
+            else columns[:0]
         )
     return leaking_columns(data, outcome.separations, columns)
 

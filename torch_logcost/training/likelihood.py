@@ -12,8 +12,6 @@ from ..kernels.contract import Batch
 from .data.dataset import Dataset
 from .diagnostics.separation import FINAL_MARGIN
 
-WHOLE_SUCCESSES = 1e-6  # relative; a share that was rounded to float32 still gives its count
-
 
 class Likelihood(NamedTuple):
     """As R's glm gives them. The deviances are measured from the saturated model."""
@@ -51,10 +49,10 @@ def baselines(data: Dataset, null_bias: float) -> Baselines:
 
 
 def log_binomials(shares: Tensor, trials: Tensor) -> Tensor:
-    """log C(trials, successes) where both are whole numbers, and else 0."""
+    """log C(trials, successes) where the trials are whole, and else 0. As in R, the successes are rounded."""
     successes = (shares * trials).round()
-    are_counts = (trials.frac() == 0) & ((successes - shares * trials).abs() <= WHOLE_SUCCESSES * trials)
-    return ((trials + 1).lgamma() - (successes + 1).lgamma() - (trials - successes + 1).lgamma()).where(are_counts, 0)
+    logs = (trials + 1).lgamma() - (successes + 1).lgamma() - (trials - successes + 1).lgamma()
+    return logs.where(trials.frac() == 0, 0)
 
 
 def bias_only(data: Dataset, bias: float) -> tuple[float, float]:

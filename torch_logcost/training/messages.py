@@ -38,7 +38,7 @@ def reason_for(outcome: Outcome, leaks: int, others: int) -> str:
         reason = "Some rows are perfectly predicted by {columns}, so those coefficients have no finite best value."
         chance = f" A rare level with one class, such as one with no events, is behind {{rare}}: merge it, or {REMEDY}."
     if leaks:
-        reason += " The label is given away by {leaks}: drop what is not known before the outcome"
+        reason += " The label may be given away by {leaks}: drop what is not known before the outcome"
         reason += "." if others else f"; otherwise {REMEDY}."
     reason += chance * bool(others)
     is_finished = outcome.ending in (Status.CONVERGED, Status.SEPARATED)

@@ -56,6 +56,7 @@ class _Plan(NamedTuple):
     depth: int
     columns: int
     part_depth: int
+    width: int  # of a task's columns
     down: int  # tasks
     across: int
 
@@ -64,12 +65,12 @@ class _Plan(NamedTuple):
 def _matmul(task: int, plan: Any, A: Any, B: Any, start: Any, out: Any) -> float:
     """Each part of the depth has an output of its own, under the one before."""
     part, place = divmod(task, plan.down * plan.across)
-    top, first = place // plan.across * TASK_ROWS, place % plan.across * TASK_COLUMNS
+    top, first = place // plan.across * TASK_ROWS, place % plan.across * plan.width
     narrow = register(out.data)
     like = repeat(narrow, 2)
     rows, begin = min(TASK_ROWS, plan.rows - top), part * plan.part_depth
     for k in range(begin, min(begin + plan.part_depth, plan.depth), DEPTH):
-        for left in range(first, min(first + TASK_COLUMNS, plan.columns), length(like)):
+        for left in range(first, min(first + plan.width, plan.columns), length(like)):
             sums = corner(out, part * plan.rows + top, left)
             before = corner(start, top, left) if k == begin else sums
             depth, columns = min(DEPTH, plan.depth - k), plan.columns - left
@@ -90,7 +91,10 @@ def matmul(left: Tensor, right: Tensor, out: Tensor, start: Tensor | None) -> No
     parts = max(1, min(16, depth // 256, (rows + columns) * depth // (16 * rows * columns)))
     part_depth = -(-depth // (DEPTH << parts.bit_length() - 1)) * DEPTH
     parts = -(-depth // part_depth)
-    plan = _Plan(rows, depth, columns, part_depth, -(-rows // TASK_ROWS), -(-columns // TASK_COLUMNS))
+    down, width = -(-rows // TASK_ROWS), TASK_COLUMNS
+    while width > 32 and parts * down * -(-columns // width) < 4 * torch.get_num_threads():  # it changes no sum
+        width //= 2
+    plan = _Plan(rows, depth, columns, part_depth, width, down, -(-columns // width))
     sums = out if parts == 1 else out.new_empty(parts * rows * columns)
     addend = start.contiguous() if start is not None and parts == 1 else out.new_zeros(columns)
     right = right if right.stride(1) == 1 else right.contiguous()

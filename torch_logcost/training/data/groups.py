@@ -15,6 +15,8 @@ def group_codes(name: str, given: Any, is_counted: np.ndarray, ranks: Collective
     def read() -> np.ndarray:
         nonlocal own
         values = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
+        if values.dtype.kind == "U" and not isinstance(given, np.ndarray):  # NumPy has spelled out any NaN
+            values = np.asarray(given, object)
         if values.shape != codes.shape:
             shown = f"has shape {values.shape}" if values.ndim else f"is {given!r}"
             raise ValueError(f"{name} must name a group for each of the {len(codes)} rows, but {shown}")

@@ -20,6 +20,7 @@ class Inputs(NamedTuple):
     offset: Vector | None
     schema: Schema | None  # None for a matrix with labels of 0 and 1, and no offset
     unused: dict[str, str]  # a frame's columns that were left out, and why
+    index: Any = None  # pandas', by which a later argument's rows are checked
 
 
 def encode_inputs(X: Any, y: Any, offset: Any, ranks: Collectives, **by_row: Any) -> Inputs:
@@ -35,21 +36,26 @@ def encode_inputs(X: Any, y: Any, offset: Any, ranks: Collectives, **by_row: Any
         parts: list[Any] = []
         ranks.all_gather(lambda: parts.extend(split_offset(X, offset)))
         X, offset_name, offset = parts
+    index = next((each.index for each in (X, y) if hasattr(getattr(each, "index", None), "equals")), None)
     labels, classes = (y, None) if any(ranks.all_gather(lambda: has_many_labels(y))) else _encode_labels(y, ranks)
     if not any(ranks.all_gather(lambda: is_frame(X))):
         if not (classes or offset_name):
-            return Inputs(X, labels, None, None, {})
+            return Inputs(X, labels, None, None, {}, index)
         is_sparse = hasattr(X, "tocsr") or getattr(X, "is_sparse_csr", False)
         schema = Schema.unnamed(np.shape(X)[-1], classes or Classes(), is_sparse)
         if offset_name:  # in a file it follows the features
             schema = schema._replace(offset=offset_name, positions=[*schema.feature_names, offset_name, schema.target])
-        return Inputs(X, labels, offset, schema, {})
+        return Inputs(X, labels, offset, schema, {}, index)
     from ...tabular.frames import fit_encoder
 
     matrix, columns, unused = fit_encoder(X, ranks.all_gather)
+    if offset_name in [column.name for column in columns]:
+        raise ValueError(
+            f"X has a column {offset_name!r}, the offset's own name; pass offset={offset_name!r} or rename it"
+        )
     name = getattr(y, "name", None)
     schema = Schema(columns, "y" if name in (None, "") else str(name), classes or Classes(), offset=offset_name)
-    return Inputs(matrix, labels, offset, schema, unused)
+    return Inputs(matrix, labels, offset, schema, unused, index)
 
 
 def _refuse_name(offset: str) -> None:

@@ -58,11 +58,11 @@ class Response:
         return min(ends), max(ends)
 
     def has_whole_weights(self, ranks: Collectives) -> bool:
-        """Whether they can be counts."""
-        weight = self._weight
-        return not any(
-            ranks.all_gather(lambda: weight is not None and weight.is_floating_point() and bool(weight.frac().any()))
-        )
+        """Whether they can be counts. Floats too large to hold a fraction say nothing of that."""
+        if (weight := self._weight) is None or not weight.is_floating_point():
+            return not any(ranks.all_gather(lambda: False))
+        is_coarse = self.least_weight * torch.finfo(weight.dtype).eps >= 1 and weight.itemsize >= 4
+        return not any(ranks.all_gather(lambda: is_coarse or bool(weight.frac().any())))
 
     def count(self, ranks: Collectives, needs_both_classes: bool) -> None:
         """Also settles whether the labels are −1/+1, which no shard can tell alone."""

@@ -1,6 +1,7 @@
 """Standard errors, from the exact Hessian at the optimum: by the model, or by Huber and White's sandwich."""
 
 import math
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import formula
+from ..._arrays import refuse_other_indexes
 from ...kernels import backend_for
 from ...kernels.contract import Batch
 from ..curvature.factor import Factor
@@ -22,6 +24,7 @@ from ..objective import Objective, Point
 from ..penalties import Penalty
 from .rank import support
 
+LEAST_RATIO = 1e-3  # of a sandwich error to the model's
 SCORE_ENTRIES = 2**22  # of the clusters' sums at a time
 
 
@@ -34,6 +37,7 @@ class Optimum(NamedTuple):
     undetermined: np.ndarray  # indices in (w, b)
     all_rows: Response
     is_firth: bool
+    row_index: Any  # of the rows, if they came from pandas
 
 
 def standard_errors(optimum: Optimum, robust: bool | None, clusters: Any) -> tuple[np.ndarray, str]:
@@ -52,6 +56,8 @@ def standard_errors(optimum: Optimum, robust: bool | None, clusters: Any) -> tup
         bread = torch.from_numpy(root).T @ torch.from_numpy(data.design.to_user(root))
         variances, count = _by_row(optimum, bread) if clusters is None else _by_cluster(optimum, bread, clusters)
         errors = np.sqrt(variances * count / max(count - 1, 1))
+        # A coefficient that fits its own clusters exactly has scores that cancel, and leave only rounding.
+        errors[errors < LEAST_RATIO * np.linalg.norm(data.design.to_user(root), axis=0) / math.sqrt(data.rows)] = np.nan
         kind = "robust (sandwich)" if clusters is None else f"clustered, on {count:,} clusters"
     else:
         errors = np.linalg.norm(data.design.to_user(root), axis=0) / math.sqrt(data.response.weight_sum)
@@ -101,6 +107,7 @@ def _by_cluster(optimum: Optimum, bread: Tensor, clusters: Any) -> tuple[np.ndar
     """The sandwich's diagonal, and the count of clusters. A cluster may span ranks."""
     data, theta, size = optimum.objective.data, optimum.point.theta, len(bread)
     is_counted = (optimum.all_rows.shares(slice(0, data.X.rows)) > 0).cpu().numpy()
+    data.ranks.all_gather(lambda: refuse_other_indexes(X=SimpleNamespace(index=optimum.row_index), clusters=clusters))
     codes, count = group_codes("clusters", clusters, is_counted, data.ranks)
     if count < 2:
         raise ValueError("clusters must hold at least two clusters")

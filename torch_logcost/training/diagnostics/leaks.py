@@ -12,8 +12,14 @@ CHANCE = 1e-4  # of so many rows all having one class, below which it is no acci
 LARGE_SHARE = 0.2  # of the commoner class; a level with none of the rarer one is unremarkable below it
 
 
+def observations(data: Dataset) -> float:
+    """Whole weights count as that many rows."""
+    return data.response.weight_sum if data.response.has_whole_weights(data.ranks) else data.rows
+
+
 def leaking_columns(data: Dataset, separations: list[Separation], columns: np.ndarray) -> np.ndarray:
     """Those of the separating columns whose separated rows are too many for chance, and are events or a large share."""
+    total = observations(data)
     separated = torch.stack([found.rows for found in separations]).any(0).nonzero()[:, 0]
     counts = np.zeros((2, data.layout.size))  # of the separated rows with an entry in each column, for each class
     for rows in separated.split(data.X.rows_holding(CHUNK_ENTRIES)) if len(separated) else ():
@@ -22,11 +28,16 @@ def leaking_columns(data: Dataset, separations: list[Separation], columns: np.nd
             data.response.sides(rows),
         )
         for label, members in enumerate(((sides < 0).double(), (sides > 0).double())):
-            sums = backend_for(entries).product(entries, None, members, False, True).cpu().numpy()
+            sums = (
+                backend_for(entries)
+                .product(entries, None, members.mul_(data.response.shares(rows) * total), False, True)
+                .cpu()
+                .numpy()
+            )
             counts[label] += data.layout.join(sums, float(members.sum()))
     counts = data.ranks.all_reduce(counts)
     # A column with no entry there, as when the baseline level has one class, answers for all of those rows.
     counts = np.where(counts[:, columns].any(0), counts[:, columns], data.layout.bias(counts)[:, None])
     shares = np.array([[1 - data.response.positive_share], [data.response.positive_share]]).clip(1e-300)
-    is_notable = (counts >= np.where(shares <= 0.5, 1, LARGE_SHARE * shares * data.rows)).any(0)
+    is_notable = (counts >= np.where(shares <= 0.5, 1, LARGE_SHARE * shares * total)).any(0)
     return columns[is_notable & ((counts * np.log(shares)).sum(0) < np.log(CHANCE))]

@@ -16,6 +16,9 @@ from .covariance import Optimum
 MAX_WORK = 1e12  # rows × parameters³, at which the profile takes minutes
 HEIGHT = 1e-8  # of the log-likelihood, that a held fit may stay above its best
 SETTLED_SHARE = 1e-5  # of a bound's distance from the estimate; Newton's next error is about its square
+# With a smaller loss than this for each parameter, as near separation, the profile may have several valleys.
+LITTLE_INFORMATION = 5.0
+RESTART_SCALES = (0.5, 2.0, 4.0)  # of the estimate
 MAX_STEPS, MAX_TRIALS = 200, 60
 
 
@@ -26,21 +29,37 @@ class _Profile:
         """`along` is the change in θ that adds 1 to the coefficient at the least cost, to second order."""
         self._cost, self._best, self._held, self._along = cost, best, held, along
         self._found = {0.0: best.theta}
+        self._may_have_valleys = cost.rows * best.cost < LITTLE_INFORMATION * len(cost.free)
 
-    def deviance(self, distance: float) -> tuple[float, float]:
+    def deviance(self, distance: float, restarts: bool = False) -> tuple[float, float]:
         """Twice the fall in the log-likelihood, and its slope. Both are NaN if the held fit fails."""
-        cost, nearest = self._cost, min(self._found, key=lambda known: abs(known - distance))
+        best, nearest = self._best.theta, min(self._found, key=lambda known: abs(known - distance))
         # Past the known points, their own line follows a bent valley better than the tangent does.
-        along = (self._found[nearest] - self._best.theta) / nearest if nearest * distance > 0 else self._along
-        point = cost.evaluate(self._found[nearest] + (distance - nearest) * along)
-        if not math.isfinite(point.cost):
+        along = (self._found[nearest] - best) / nearest if nearest * distance > 0 else self._along
+        starts = [self._found[nearest] + (distance - nearest) * along]
+        if restarts and self._may_have_valleys:
+            value, own = dot(self._held, best), self._held / dot(self._held, self._held)
+            scales = [*RESTART_SCALES, 1 + distance / value] if value * (value + distance) > 0 else RESTART_SCALES
+            starts += [scale * best + (distance + (1 - scale) * value) * own for scale in scales]
+        found = [each for start in starts if (each := self._held_fit(start))]
+        if not found:
             return math.nan, math.nan
+        deviance, slope, theta = min(found, key=lambda each: each[0])
+        if deviance < found[0][0] - math.sqrt(HEIGHT):  # the known points lie in a higher valley
+            self._found = {0.0: best}
+        self._found[distance] = theta
+        return deviance, slope
+
+    def _held_fit(self, start: np.ndarray) -> tuple[float, float, np.ndarray] | None:
+        cost = self._cost
+        if not math.isfinite((point := cost.evaluate(start)).cost):
+            return None
         point, height = cost.descend(point, HEIGHT / cost.rows, MAX_STEPS, lambda _: None, self._held)
         if not height * cost.rows <= math.sqrt(HEIGHT):
-            return math.nan, math.nan
-        self._found[distance], solved = point.theta, cost.factor(point.theta).solve(self._held)
+            return None
+        solved = cost.factor(point.theta).solve(self._held)
         slope = dot(solved, point.gradient) / dot(solved, self._held)
-        return max(2 * cost.rows * (point.cost - height - self._best.cost), 0.0), 2 * cost.rows * slope
+        return max(2 * cost.rows * (point.cost - height - self._best.cost), 0.0), 2 * cost.rows * slope, point.theta
 
     def bound(self, guess: float, quantile: float) -> float:
         """By Newton's method on the deviance's root, which is nearly straight, inside a bracket."""
@@ -51,7 +70,10 @@ class _Profile:
             inside, outside = (distance, outside) if root < quantile else (inside, distance)
             after = distance + (quantile - root) * 2 * root / slope if slope * guess > 0 else math.nan
             if abs(after - distance) <= SETTLED_SHARE * abs(distance):
-                return after
+                if not (self._may_have_valleys and self.deviance(distance, True)[0] < deviance - math.sqrt(HEIGHT)):
+                    return after
+                inside, outside = distance, math.copysign(math.inf, guess)
+                continue
             limit = min(abs(outside), 4 * abs(distance))
             is_safe = abs(inside) < after * math.copysign(1, guess) < limit
             distance = after if is_safe else math.copysign((abs(inside) + limit) / 2, guess)
@@ -71,5 +93,5 @@ def profile(optimum: Optimum, errors: np.ndarray, level: float) -> tuple[np.ndar
             along = factor.solve(held)
             curve = _Profile(cost, best, held, along / dot(along, held))
             lower[j], upper[j] = (estimates[j] + curve.bound(side * quantile * errors[j], quantile) for side in (-1, 1))
-            p_values[j] = math.erfc(math.sqrt(curve.deviance(-estimates[j])[0] / 2))
+            p_values[j] = math.erfc(math.sqrt(curve.deviance(-estimates[j], True)[0] / 2))
     return p_values, lower, upper
