@@ -115,7 +115,7 @@ def focal(device: torch.device) -> None:
     """`focal_loss`, against torchvision's formula"""
     header(*COLUMNS)
     compare("96", focal_loss, textbook_focal, *labelled(device, 96))
-    for power in large_powers(device):
+    for power in rows(large_powers(device), large_powers(device)[0]):
         for name, given in rows([("", {}), (", sum", {"reduction": "sum"}), (", γ = 1.5", {"gamma": 1.5})], ("", {})):
             functions = (partial(function, **given) for function in (focal_loss, textbook_focal))
             compare(f"2^{power}{name}", *functions, *labelled(device, 2**power))

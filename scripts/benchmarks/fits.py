@@ -200,7 +200,7 @@ def text(device: torch.device) -> None:
         [("scipy", "sklearn"), ("pandas", "matplotlib"), ("sympy", "numpy")], ("pandas", "matplotlib")
     ):
         X, y = which_package(*packages)
-        for C in (1, 30, 1000):
+        for C in rows([1, 30, 1000], 1, 1000):
             l2s, solvers = [1 / (C * len(y))], peers("newton-cg", "liblinear", "lbfgs")
             (settings, equal), (_, near) = (fastest_peer(X, y, l2s, solvers, each) for each in (EQUAL_COST, ACCURACY))
             mine, *theirs = race(partial(ours, X, y, l2s), equal, near, rounds=3, each=0.4)

@@ -20,7 +20,7 @@ from .text import which_package
 from .timing import duration, header, race, ratio, row, rows, seconds
 
 TIMED_LABELS = 5
-PEER_SECONDS = 60  # for a peer's whole search
+PEER_SECONDS = 45  # for a peer's whole search
 
 
 def embeddings(m: int, n: int, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -115,7 +115,7 @@ def cross_validation(device: torch.device) -> None:
     splits = [(np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)) for fold in range(5)]
     shared = {"Cs": 1 / (curve.penalties * 0.8 * len(y)), "cv": splits, "scoring": "neg_log_loss", "max_iter": 1000}
     best = np.inf, ""
-    for solver in ("newton-cholesky", "lbfgs"):
+    for solver in rows(["newton-cholesky", "lbfgs"], "newton-cholesky"):
         for tol in TOLERANCES[2::2]:
             model = LogisticRegressionCV(solver=solver, tol=tol, l1_ratios=(0,), use_legacy_attributes=False, **shared)
             took = seconds(partial(limited, 1, partial(model.fit, X, y)))

@@ -61,8 +61,11 @@ def _kept_labels(head: Head) -> Tensor | None:
     """A few rows at a time, since torch would copy the whole mask to add it up."""
     if head.mask is None or head.mask.dim() == 1:
         return None if head.mask is None else head.mask.bool()
-    rows = max(1, torch_ops.chunk_entries(head.mask.device) // max(1, head.mask.shape[1]))
-    return torch.cat([part.bool().sum(1, dtype=torch.int32) for part in head.mask.split(rows)])
+    (m, k), rows = head.mask.shape, max(1, torch_ops.chunk_entries(head.mask.device) // max(1, head.mask.shape[1]))
+    kept, buffer = (head.mask.new_empty(shape, dtype=torch.int32) for shape in ((m,), (min(rows, m), k)))
+    for part, out in zip(head.mask.split(rows), kept.split(rows), strict=True):
+        torch.sum(buffer[: len(part)].copy_(part.bool()), 1, dtype=torch.int32, out=out)
+    return kept
 
 
 def _one_label_sums(head: Head, weights: Tensor | None, wants: Wants) -> tuple[Any, Sums]:

@@ -21,7 +21,7 @@ MODEST_EFFECT = 0.3  # on the logit, of one standard deviation
 PATIENCE = 3  # penalties past the best, before the curve may count as turned or as flat
 LONG_PAST = 1.4  # decades
 FLAT = 1e-6  # a change in the held-out cost, as a share of it, that is not worth going on for
-FOLD_TOL = 1e-9
+FOLD_TOL = 1e-8  # a held-out cost is then right to about 1e-6
 
 
 def cross_validate(problem: Problem, folds: Any, l1: Any, l2: Any) -> Validation:

@@ -97,32 +97,40 @@ def _strip_products(height: int) -> tuple[Any, Any]:
         accumulate(out, row, WHOLE, row_sums(sums, height))
 
     @inline
-    def add_strip(block: Any, sweep: Any, row: int, vector: Any, out: Any) -> None:
+    def add_strip(block: Any, sweep: Any, row: int, vector: Any, out: Any) -> Any:
+        """Gives back the sums past the last whole vector: the next strip would wait for a masked store of them."""
         like = register(vector)
         factors, column = load_column(advance(vector, row), 1, WHOLE, like, height), 0
         while column + length(like) <= block.width:
             accumulate(out, column, WHOLE, column_sums(tile(block, sweep, row, column, WHOLE, like) * factors, height))
             column += length(like)
         left = block.width - column
-        if left > 0:
-            accumulate(out, column, left, column_sums(tile(block, sweep, row, column, left, like) * factors, height))
+        return column_sums(tile(block, sweep, row, column, left, like) * factors, height) if left > 0 else like
 
     return dot_strip, add_strip
 
 
-def _by_strips(tall: Any, single: Any) -> Any:
-    @inline
-    def product(block: Any, sweep: Any, vector: Any, out: Any) -> None:
-        whole = block.rows // HEIGHT * HEIGHT
-        for row in range(0, whole, HEIGHT):
-            tall(block, sweep, row, vector, out)
-        for row in range(whole, block.rows):
-            single(block, sweep, row, vector, out)
-
-    return product
+(_dot_tall, _add_tall), (_dot_single, _add_single) = _strip_products(HEIGHT), _strip_products(1)
 
 
-_dot_rows, _add_rows = map(_by_strips, _strip_products(HEIGHT), _strip_products(1))
+@inline
+def _dot_rows(block: Any, sweep: Any, vector: Any, out: Any) -> None:
+    whole = block.rows // HEIGHT * HEIGHT
+    for row in range(0, whole, HEIGHT):
+        _dot_tall(block, sweep, row, vector, out)
+    for row in range(whole, block.rows):
+        _dot_single(block, sweep, row, vector, out)
+
+
+@inline
+def _add_rows(block: Any, sweep: Any, vector: Any, out: Any) -> None:
+    whole, edge = block.rows // HEIGHT * HEIGHT, register(vector)
+    for row in range(0, whole, HEIGHT):
+        edge += _add_tall(block, sweep, row, vector, out)
+    for row in range(whole, block.rows):
+        edge += _add_single(block, sweep, row, vector, out)
+    left = block.width % length(edge)
+    accumulate(out, block.width - left, left, edge)
 
 
 @inline
