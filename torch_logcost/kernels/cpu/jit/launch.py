@@ -156,4 +156,4 @@ def add_tasks(partial: torch.Tensor, tasks: int) -> torch.Tensor:
         return partial
     rows = partial.numpy().reshape(tasks, len(partial) // tasks)
     with np.errstate(all="ignore"):
-        return torch.from_numpy(np.add(*rows, out=rows[0]) if tasks == 2 else rows.sum(0))
+        return torch.from_numpy(np.add(rows[0], rows[1], out=rows[0]) if tasks == 2 else rows.sum(0))
