@@ -32,10 +32,10 @@ def cross_validate(problem: Problem, folds: Any, l1: Any, l2: Any) -> Validation
 class _Fold:
     def __init__(self, problem: Problem, held_out: Tensor, labels: list[list[Dataset]]) -> None:
         data, settings = problem.data, problem.settings._replace(tol=max(problem.settings.tol, FOLD_TOL))
-        self._held = data.response.without(~held_out, data.ranks)
-        if not 0 < self._held.weight_sum < data.response.weight_sum * (1 - 1e-15):
+        held = data.response.without(~held_out, data.ranks)
+        if not 0 < held.weight_sum < data.response.weight_sum * (1 - 1e-15):
             raise ValueError("each fold must hold some of the rows that have weight, but not all; use fewer folds")
-        self.weight, self._test = self._held.weight_sum, data.with_response(self._held)
+        self.weight, self._test = held.weight_sum, data.with_response(held)
         self.shared = Shared(data.without(held_out), problem.label_count, problem.standardize)
         self.groups = [
             Paths(self.shared, [self.shared.data.with_labels_of(each) for each in group], settings, problem.report)

@@ -59,10 +59,14 @@ class Response:
 
     def has_whole_weights(self, ranks: Collectives) -> bool:
         """Whether they can be counts. Floats too large to hold a fraction say nothing of that."""
-        if (weight := self._weight) is None or not weight.is_floating_point():
-            return not any(ranks.all_gather(lambda: False))
-        is_coarse = self.least_weight * torch.finfo(weight.dtype).eps >= 1 and weight.itemsize >= 4
-        return not any(ranks.all_gather(lambda: is_coarse or bool(weight.frac().any())))
+
+        def may_hold_fractions() -> bool:
+            if (weight := self._weight) is None or not weight.is_floating_point():
+                return False
+            is_coarse = self.least_weight * torch.finfo(weight.dtype).eps >= 1 and weight.itemsize >= 4
+            return is_coarse or bool(weight.frac().any())
+
+        return not any(ranks.all_gather(may_hold_fractions))
 
     def count(self, ranks: Collectives, needs_both_classes: bool) -> None:
         """Also settles whether the labels are −1/+1, which no shard can tell alone."""

@@ -52,15 +52,17 @@ def standard_errors(optimum: Optimum, robust: bool | None, clusters: Any) -> tup
         raise ValueError(f"firth cannot be used with {other}, since its intervals come from the likelihood")
     factor = _checked_factor(optimum)
     root = factor.unwhiten(torch.from_numpy(np.eye(factor.rank)))  # the inverse Hessian is rootᵀ·root
+    users_root = data.design.to_user(root)
+    spreads = np.linalg.norm(users_root, axis=0)
     if clusters is not None or (not optimum.all_rows.has_whole_weights(data.ranks) if robust is None else robust):
-        bread = torch.from_numpy(root).T @ torch.from_numpy(data.design.to_user(root))
+        bread = torch.from_numpy(root).T @ torch.from_numpy(users_root)
         variances, count = _by_row(optimum, bread) if clusters is None else _by_cluster(optimum, bread, clusters)
         errors = np.sqrt(variances * count / max(count - 1, 1))
         # A coefficient that fits its own clusters exactly has scores that cancel, and leave only rounding.
-        errors[errors < LEAST_RATIO * np.linalg.norm(data.design.to_user(root), axis=0) / math.sqrt(data.rows)] = np.nan
+        errors[errors < LEAST_RATIO * spreads / math.sqrt(data.rows)] = np.nan
         kind = "robust (sandwich)" if clusters is None else f"clustered, on {count:,} clusters"
     else:
-        errors = np.linalg.norm(data.design.to_user(root), axis=0) / math.sqrt(data.response.weight_sum)
+        errors = spreads / math.sqrt(data.response.weight_sum)
         kind = "model-based"
     errors[optimum.undetermined] = np.nan
     if not factor.is_full_rank:  # only rows whose curvature has underflowed hold some direction
