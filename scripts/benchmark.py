@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from benchmarks import accuracy, costs, fits, frames, heads, processes, robustness, selection, timing
+from benchmarks import accuracy, card, costs, fits, frames, heads, processes, robustness, selection, timing
 
 SECTIONS = {
     "accuracy": accuracy.ulps,
@@ -36,9 +36,10 @@ SECTIONS = {
     "robust": robustness.other_processors,
     "start": processes.first_call,
     "ranks": processes.ranks,
+    "card": card.targets,
 }
 HEADLINES = ["cost", "focal", "linear", "labels", "fit", "text", "probe", "cv"]
-ON_A_GPU = ["accuracy", "cost", "options", "focal", "linear", "labels", "few", "compiled", "small"]
+ON_A_GPU = ["card", "accuracy", "cost", "options", "focal", "linear", "labels", "few", "compiled", "small"]
 
 
 def hardware(device: torch.device) -> str:

@@ -1,11 +1,15 @@
+import importlib.util
+import inspect
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from simulated import CARD, Card
 
 from torch_logcost import kernels
 from torch_logcost.cli.main import main
@@ -14,6 +18,10 @@ from torch_logcost.kernels import torch_ops
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 BACKENDS = ["interpreter"] if INTERPRETED else ["cpu", "torch_ops", *["cuda"] * torch.cuda.is_available()]
+needs_triton = pytest.mark.skipif(
+    importlib.util.find_spec("triton") is None and "TORCH_LOGCOST_REQUIRE_TRITON" not in os.environ,
+    reason="Triton is not installed",
+)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -33,7 +41,16 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=BACKENDS)
+def pytest_generate_tests(metafunc):
+    """The simulated card serves the tests that use no autocast and no transform, which it cannot follow."""
+    if "device" in metafunc.fixturenames:
+        source = inspect.getsource(metafunc.function)
+        is_simulated = not (INTERPRETED or re.search(r"autocast|torch\.func|gradcheck", source))
+        simulated = [pytest.param("simulated", marks=pytest.mark.slow)] * is_simulated
+        metafunc.parametrize("device", BACKENDS + simulated, indirect=True)
+
+
+@pytest.fixture
 def device(request, monkeypatch):
     """Each back end in turn, as the device whose tensors reach it."""
     if request.param == "torch_ops":
@@ -42,7 +59,23 @@ def device(request, monkeypatch):
         from torch_logcost.kernels import gpu
 
         monkeypatch.setitem(kernels._chosen, "cpu", gpu)
-    return torch.device("cuda" if request.param == "cuda" else "cpu")
+    if request.param != "simulated":
+        yield torch.device("cuda" if request.param == "cuda" else "cpu")
+        return
+    with simulated_card(monkeypatch):
+        yield CARD
+
+
+def simulated_card(monkeypatch):
+    """It has Triton's kernels where they are interpreted, and else torch ops."""
+    monkeypatch.setattr(kernels, "_chosen", kernels._chosen | ({} if INTERPRETED else {CARD: torch_ops}))
+    return Card(monkeypatch)
+
+
+@pytest.fixture(params=["interpreter" if INTERPRETED else "simulated"])
+def card(monkeypatch):
+    with simulated_card(monkeypatch) as simulated:
+        yield simulated
 
 
 @pytest.fixture

@@ -45,7 +45,8 @@ def as_tensor(name: str, value: Any, canonical: bool = True) -> Tensor:
         if canonical and not matrix.has_canonical_format:
             matrix = matrix.copy()
             matrix.sum_duplicates()
-        starts, columns, values = (as_tensor(name, part) for part in (matrix.indptr, matrix.indices, matrix.data))
+        parts = matrix.indptr, matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
+        starts, columns, values = (as_tensor(name, part) for part in parts)
         return csr(starts, columns.to(starts.dtype), values, matrix.shape)
     array = as_array(name, value)
     if not is_shareable(array):

@@ -93,8 +93,9 @@ def _as_scalar(number: Any, like: Tensor) -> Tensor:
 
 
 def _broadcastable(name: str, value: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    if isinstance(value, Tensor) and value.dim() == 0 and value.is_cpu:  # torch takes these on any device
-        value = value.to(device, non_blocking=True)
+    if isinstance(value, Tensor) and value.dim() == 0 and value.is_cpu and device.type != "cpu":
+        # torch takes these on any device. As a factor it travels with the launch; a copy would break graph capture.
+        value = torch.ones((), dtype=value.dtype, device=device) * value
     check_tensor(name, value, device)
     if value.layout is not torch.strided:
         raise TypeError(f"{name} must be dense, but is {value.layout}")

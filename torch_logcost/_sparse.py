@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._torch_internals import stored_indices, version
+from ._transfers import to_host
 
 SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _checked = WeakIdKeyDictionary()  # each tensor's version when its indices were last found sound
@@ -25,7 +26,7 @@ def check_indices(name: str, matrix: Tensor) -> None:
         return
     if matrix.layout == torch.sparse_coo:
         for indices, size in zip(stored_indices(matrix), matrix.shape, strict=False):
-            _check_range(name, indices, size)
+            _check_range(name, _ends(indices), size)
     elif matrix.dim() != 2:
         raise ValueError(f"a compressed sparse {name} must be a matrix, but has shape {tuple(matrix.shape)}")
     else:
@@ -47,23 +48,30 @@ def check_scipy_indices(name: str, matrix: Any) -> None:
 
     if matrix.ndim == 2 and matrix.format in ("csr", "csc"):
         lines, width = matrix.shape if matrix.format == "csr" else matrix.shape[::-1]
-        _check_compressed(name, view(matrix.indptr), view(matrix.indices), len(matrix.data), lines, width)
+        used = slice(matrix.indptr[-1] if len(matrix.indptr) else 0)  # SciPy may keep spare room
+        _check_compressed(name, view(matrix.indptr), view(matrix.indices[used]), len(matrix.data[used]), lines, width)
     elif matrix.format == "coo":
         for indices, size in zip(matrix.coords, matrix.shape, strict=True):
-            _check_range(name, view(indices), size)
+            _check_range(name, _ends(view(indices)), size)
 
 
 def _check_compressed(name: str, starts: Tensor, indices: Tensor, entries: int, lines: int, width: int) -> None:
-    has_its_ends = len(starts) == lines + 1 and starts[0] == 0 and starts[-1] <= min(entries, len(indices))
-    if not has_its_ends or (starts[1:] < starts[:-1]).any():
-        raise ValueError(
-            f"{name} is a damaged sparse matrix: its index pointers do not rise from 0 to its {entries} entries"
-        )
-    _check_range(name, indices[: int(starts[-1])], width)
+    if len(starts) == lines + 1 and len(indices) == entries:
+        falls = (starts[1:] < starts[:-1]).any().to(starts.dtype)
+        first, last, falls, *ends = torch.stack([starts[0], starts[-1], falls, *_ends(indices)]).tolist()
+        if first == 0 and last == entries and not falls:
+            return _check_range(name, ends, width)
+    raise ValueError(
+        f"{name} is a damaged sparse matrix: its index pointers do not rise from 0 to its {entries} entries"
+    )
 
 
-def _check_range(name: str, indices: Tensor, size: int) -> None:
-    for index in map(int, indices.aminmax()) if len(indices) else ():
+def _ends(indices: Tensor) -> Any:
+    return indices.aminmax() if len(indices) else ()
+
+
+def _check_range(name: str, ends: Any, size: int) -> None:
+    for index in map(int, ends):
         if not 0 <= index < size:
             raise ValueError(
                 f"{name} is a damaged sparse matrix: it has the index {index} along an axis of size {size}"
@@ -87,8 +95,7 @@ def to_scipy(matrix: Tensor) -> Any:
     from scipy import sparse
 
     values = matrix.values().float() if matrix.dtype in (torch.float16, torch.bfloat16) else matrix.values()
-    parts = (part.cpu().numpy() for part in (values, matrix.col_indices(), matrix.crow_indices()))
-    return sparse.csr_array(tuple(parts), matrix.shape)
+    return sparse.csr_array(tuple(to_host(values, matrix.col_indices(), matrix.crow_indices())), matrix.shape)
 
 
 def map_entries(matrix: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -98,10 +105,15 @@ def map_entries(matrix: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     return csr(matrix.crow_indices(), matrix.col_indices(), change(matrix.values()), matrix.shape)
 
 
+def for_each_entry(matrix: Tensor, row_values: Tensor) -> Tensor:
+    """The value of each stored entry's row."""
+    return row_values.repeat_interleave(matrix.crow_indices().diff(), output_size=len(matrix.values()))
+
+
 def without_junk(matrix: Tensor, ignored: Tensor, keeps_finite: bool = False) -> Tensor:
     """With 0 in the rows that `ignored` marks: a weight of 0 would not remove their NaN, or their overflow."""
     is_dense = matrix.layout == torch.strided
-    marks = ignored[:, None] if is_dense else ignored.repeat_interleave(matrix.crow_indices().diff().long())
+    marks = ignored[:, None] if is_dense else for_each_entry(matrix, ignored)
     return map_entries(
         matrix, lambda values: values.masked_fill(marks & ~values.isfinite() if keeps_finite else marks, 0)
     )
@@ -133,7 +145,7 @@ def row_range(matrix: Tensor, start: int, stop: int) -> Tensor:
     if start == 0 and stop >= matrix.shape[0]:
         return matrix
     starts = matrix.crow_indices()[start : stop + 1]
-    entries = slice(int(starts[0]), int(starts[-1]))
+    entries = slice(*starts[:: max(len(starts) - 1, 1)].expand(2).tolist())
     shape = (len(starts) - 1, matrix.shape[1])
     return csr(starts - starts[0], matrix.col_indices()[entries], matrix.values()[entries], shape)
 

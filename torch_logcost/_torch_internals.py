@@ -21,6 +21,7 @@ __all__ = [
     "is_watched",
     "is_zero_tensor",
     "retains_graph",
+    "served_devices",
     "stored_indices",
     "version",
 ]
@@ -50,6 +51,11 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 
 def stored_indices(coo: torch.Tensor) -> torch.Tensor:
     return coo._indices()  # the public method needs a coalesced matrix
+
+
+def served_devices(group: Any) -> list[str]:
+    """The types of device whose tensors a process group takes."""
+    return [device.type for device in group._device_types]
 
 
 def version(tensor: torch.Tensor) -> int | None:

@@ -17,15 +17,24 @@ MaybeTensor = Tensor | None
 MaybeFloat = float | None
 Number = float  # Triton would cut an argument that is annotated `float` to 32 bits
 INFINITY = float("inf")
+divide_near_one = divide  # by 1/2 to 4, where a GPU needs no care for overflow
+
+
+def distance(z: Tensor) -> Tensor:
+    return where(z >= 0.0, z, -z)
+
+
+def clipped(y: Tensor) -> Tensor:
+    return where(y >= 0.0, where(y > 1.0, 1.0, y), 0.0)
 
 
 def label(y: Tensor, weight: MaybeTensor, slack: float) -> Tensor:
     """A target within `slack` of [0, 1] counts as 0 or 1, and one farther out as NaN, unless it has no weight."""
-    is_valid = (y >= -slack) & (y - 1.0 <= slack)
+    is_valid = distance(y - clipped(y)) <= slack
     if weight is not None:
         is_valid = is_valid | (weight == 0.0)
     # Not a named NaN: Triton checks that its globals still equal themselves.
-    return where(is_valid, where(y >= 0.0, where(y > 1.0, 1.0, y), 0.0), INFINITY * 0.0)
+    return where(is_valid, clipped(y), INFINITY * 0.0)
 
 
 def example(
@@ -55,15 +64,14 @@ def unless_masked(value: Tensor, mask: MaybeTensor) -> Tensor:
 
 def smaller_odds(z: Tensor) -> Tensor:
     """exp(−|z|): the one exponential that the loss, the slope and the curvature share."""
-    return exp(where(z >= 0.0, -z, z))
+    return exp(distance(z) * -1.0)  # Triton's minus sign would cost a subtraction
 
 
 def hinge(z: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
     """The part of the loss that grows with the distance on the wrong side."""
-    distance = where(z >= 0.0, z, -z)
     wrong_side = where(z >= 0.0, negative, positive)
-    certain_and_right = (wrong_side == 0.0) & (distance == INFINITY)
-    return wrong_side * where(certain_and_right, 0.0, distance)
+    certain_and_right = (wrong_side == 0.0) & (distance(z) == INFINITY)
+    return wrong_side * where(certain_and_right, 0.0, distance(z))
 
 
 def loss(z: Tensor, odds: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
@@ -73,7 +81,7 @@ def loss(z: Tensor, odds: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
 
 def slope(z: Tensor, odds: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
     """dL/dz = negative · σ(z) − positive · σ(−z). The textbook σ(z) − y cancels at y = 1."""
-    return divide(where(z >= 0.0, negative - positive * odds, negative * odds - positive), 1.0 + odds)
+    return divide_near_one(where(z >= 0.0, negative - positive * odds, negative * odds - positive), 1.0 + odds)
 
 
 def curvature(odds: Tensor) -> Tensor:
@@ -104,7 +112,7 @@ def focused(
 def focus(missed: Tensor, odds: Tensor, gamma: Number) -> Tensor:
     """(1 − p_t)^γ for γ > 0."""
     if gamma == 2.0:
-        share = divide(missed, 1.0 + odds)
+        share = divide_near_one(missed, 1.0 + odds)
         power = share * share
     else:
         power = where(missed == 0.0, 0.0, exp((log(where(missed == 0.0, 1.0, missed)) - log1p(odds)) * gamma))

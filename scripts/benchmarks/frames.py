@@ -3,7 +3,6 @@
 from functools import partial
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
@@ -21,6 +20,7 @@ LEVELS = (2, 3, 5, 7, 12, 20, 31, 50, 100, 250)
 
 def categories(device: torch.device) -> None:
     """`fit` on a pandas frame of 1,000,000 rows and ten categories, l2 = 1/m"""
+    import pandas as pd
     from glum import GeneralizedLinearRegressor
 
     m, random = 10**6, np.random.default_rng(0)

@@ -130,7 +130,7 @@ def test_products_with_the_kernel_matrix(form):
 
 def exact_hessian(data, X, theta):
     A = np.column_stack([X - data.design.shift, np.ones(len(X))])
-    shares = data.response.shares(slice(0, len(X))).numpy()
+    shares = data.response.shares(slice(0, len(X))).cpu().numpy()
     return A.T @ (A * (shares * expit(A @ theta) * expit(-A @ theta))[:, None])
 
 

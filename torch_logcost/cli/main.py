@@ -98,7 +98,12 @@ def _parser(default_solver: str) -> argparse.ArgumentParser:
     )
     add("--lr", type=float, metavar="X", help="textbook gradient descent with this fixed rate")
     add("--max-iter", type=int, metavar="N", help="the most steps to take")
-    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: a GPU if there is one")
+    add(
+        "--device",
+        choices=["auto", "cpu", "cuda"],
+        default="auto",
+        help="default: auto, a GPU for large data if one works",
+    )
     add("--holdout", type=_fraction, metavar="FRACTION", help="score on this share of rows, left out of the fit")
     add("--out", type=Path, metavar="MODEL", help="save the model here")
     add("--plot", type=Path, metavar="PNG", help="draw the descent, calibration, boundary, lasso path and cv curve")

@@ -1,10 +1,12 @@
 """`torch-logcost train`."""
 
+import contextlib
 import importlib.util
 import os
 import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,7 +71,8 @@ def train(options: Namespace) -> int:
         for name in ("l1", "l2", "folds", "firth", "solver", "lr")
         if (value := getattr(options, name)) is not None
     }
-    result = fit_quietly(data.X, data.y, **shared, **own)  # the report says how it ended
+    with _naming_a_full_card():
+        result = fit_quietly(data.X, data.y, **shared, **own)  # the report says how it ended
     result.column_names = data.schema.feature_names
     if options.weight and data.trials is not None:
         _repeat_binomials(result, data, weight)
@@ -98,6 +101,18 @@ def train(options: Namespace) -> int:
     return 0 if converged else NOT_CONVERGED
 
 
+@contextlib.contextmanager
+def _naming_a_full_card() -> Iterator[None]:
+    from ..training.data.devices import is_out_of_memory
+
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise MemoryError("the GPU is full; use --device cpu or auto") from None
+
+
 def _repeat_binomials(result: "FitResult", data: Training, weight: Any) -> None:
     """A weight repeats a group of trials, where `fit` saw one larger group."""
     import torch
@@ -116,7 +131,7 @@ def _lasso_path(data: Training, result: "FitResult", options: dict[str, Any]) ->
     if not result.l1:
         return []
     l1s = np.geomspace(max(result._strongest_l1, 2 * result.l1), result.l1, PATH_POINTS)
-    with warnings.catch_warnings(action="ignore"):  # the report says how the last one ended
+    with _naming_a_full_card(), warnings.catch_warnings(action="ignore"):  # the report says how the last one ended
         return fit_path(data.X, data.y, result.l2, l1s=l1s, tol=PATH_TOL, **options)
 
 

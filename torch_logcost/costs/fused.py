@@ -48,7 +48,7 @@ def find(head: Head, wants: Wants, dtype: torch.dtype) -> Found:
     if head.is_mean:
         weight_sum = head.X.shape[0] * head.labels if weights is None else backend_for(weights).add_up(weights)
     scale = 1 / (weight_sum + (weight_sum == 0))
-    if not head.X.is_cpu and head.faults():
+    if not head.X.is_cpu:
         scale = head.nan_if_faulty(scale)
     if head.labels == 1:
         total, sums = _one_label_sums(head, weights, wants)

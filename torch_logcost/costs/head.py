@@ -1,6 +1,6 @@
 """A linear layer with its loss: the checked arguments, and their cost from whole logits in torch ops."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,10 +53,10 @@ class Head(NamedTuple):
             found.append(("ids", self.y, is_bad, rule))
         return found
 
-    def nan_if_faulty(self, value: Tensor) -> Tensor:
+    def nan_if_faulty(self, value: Any) -> Any:
         """For where an error cannot be raised. As a factor, it spoils the gradient too."""
         for _, _, is_bad, _ in self.faults():
-            value = value * torch.where(is_bad.any(), torch.nan, 1.0)
+            value = value * self.w.new_ones(()).masked_fill(is_bad.any(), torch.nan)
         return value
 
 

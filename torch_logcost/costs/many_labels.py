@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._sparse import row_range, without_junk
+from .._sparse import as_csr, row_range, without_junk
 from ..kernels import backend_for, torch_ops
 from ..kernels.contract import Batch
 from ..kernels.layout import with_huge_pages
@@ -81,6 +81,8 @@ def _in_tiles(head: Head, ignored: Tensor | None, scale: Any, wants: Wants, dtyp
         if ignored is not None and (not X.is_cpu or ignored[rows].any()):
             features = without_junk(features, ignored[rows])
         features = features.to(dtype)
+        # torch would sort a sparse X by column for each tile's product. A dense one stays as it is.
+        by_columns = as_csr(features.t()).t() if in_w is not None and not X.is_cpu else features
         targets = _target_tiles(head, rows, width)
         weight = None if head.sample_weight is None else head.sample_weight[rows, None]
         for left in range(0, k, width):
@@ -101,7 +103,7 @@ def _in_tiles(head: Head, ignored: Tensor | None, scale: Any, wants: Wants, dtyp
             if in_X is not None:
                 _add_product(in_X[rows], logits, part, unit)
             if in_w is not None:
-                _add_product(in_w[labels], logits.t(), features, unit)
+                _add_product(in_w[labels], logits.t(), by_columns, unit)
     return total, Sums(in_X if kept is None else kept, in_w, in_b)
 
 

@@ -17,33 +17,33 @@ from .contract import Backend, KernelError
 _OPERATIONS = [name for name in vars(Backend) if not name.startswith("_")]
 _TUNED = {"cpu": "cpu", "cuda": "gpu"}
 _PLAIN = (Tensor, torch.nn.Parameter)
-_chosen: dict[str, Backend] = {}
+_chosen: dict[str | torch.device, Backend] = {}  # for "cpu", and for each other device
 
 
 def backend_for(tensor: Tensor) -> Backend:
-    device_type = "cpu" if tensor.is_cpu else tensor.device.type
-    return _chosen.get(device_type) or _load(device_type)
+    key = "cpu" if tensor.is_cpu else tensor.device
+    return _chosen.get(key) or _load(key)
 
 
-def _load(device_type: str) -> Backend:
-    backend = _Fallible(device_type)
+def _load(key: str | torch.device) -> Backend:
+    device = torch.device(key)
+    backend = _Fallible(device)
     try:
-        if (
-            device_type in _TUNED
-            and (tuned := importlib.import_module(f"{__name__}.{_TUNED[device_type]}")).is_usable()
-        ):
-            backend.use(tuned)
+        if device.type in _TUNED:
+            tuned = importlib.import_module(f"{__name__}.{_TUNED[device.type]}")
+            if tuned.is_usable(device):
+                backend.use(tuned)
     except Exception as error:  # a broken install can raise anything
-        if _chosen.setdefault(device_type, cast(Backend, backend)) is backend:
+        if _chosen.setdefault(key, cast(Backend, backend)) is backend:
             backend.warn(error)
-    return _chosen.setdefault(device_type, cast(Backend, backend))
+    return _chosen.setdefault(key, cast(Backend, backend))
 
 
 class _Fallible:
     """Has a back end's operations as attributes: torch ops', or a tuned one's until one of its kernels fails."""
 
-    def __init__(self, device_type: str) -> None:
-        self._device_type = device_type
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._use_torch_ops()
 
     def use(self, tuned: Any) -> None:
@@ -52,7 +52,7 @@ class _Fallible:
 
     def warn(self, error: BaseException) -> None:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        message = f"torch_logcost cannot use its {self._device_type} kernels, and falls back on torch ops"
+        message = f"torch_logcost cannot use its {self._device} kernels, and falls back on torch ops"
         warnings.warn(f"{message}, which are as exact but slower. The cause: {cause}", stacklevel=1)
 
     def _use_torch_ops(self) -> None:

@@ -53,7 +53,7 @@ class Labels(NamedTuple):
 
 
 class KernelError(Exception):
-    """A kernel could not be built. Nothing has been written, so the work can be done another way."""
+    """A kernel could not be built or launched, or failed its check. The work can still be done another way."""
 
 
 class Backend(Protocol):

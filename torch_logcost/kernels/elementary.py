@@ -53,7 +53,7 @@ LOG_TERMS: Any = None
 EXP_SERIES: Any = None
 LOG_SERIES: Any = None
 where: Any = None
-divide: Any = None
+divide_roughly: Any = None
 unrolled: Any = None
 low_bits_as_exponent: Any = None
 exponent_bits: Any = None
@@ -77,7 +77,7 @@ def exp(x: Any) -> Any:
 
 def log1p(x: Any) -> Any:
     """log(1 + x) for x in [−1/2, 1], as 2·atanh(t / 2) with t = x / (1 + x / 2) = x − x·t / 2."""
-    t = divide(x, 1.0 + 0.5 * x)
+    t = divide_roughly(x, 1.0 + 0.5 * x)
     square = t * t
     # x leads, so the rounding of t touches only the smaller terms.
     return x + t * (square * polynomial(square, LOG_SERIES, LOG_TERMS) - 0.5 * x)

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import formula
-from .._sparse import sparse_times, to_scipy, without_junk
+from .._sparse import for_each_entry, map_entries, sparse_times, without_junk
+from .._transfers import to_host
 from .contract import Batch, Labels, target_slack, working_dtype
 from .coordinates import sweep_coordinates
 
@@ -55,12 +57,10 @@ def rescale(
 
 def shifted(X: Tensor, shift: Tensor | None, dtype: torch.dtype) -> Tensor:
     if shift is None:
-        return X.to(dtype)
+        return map_entries(X, lambda values: values.to(dtype))  # `to` would copy a sparse X's indices too
     if X.layout == torch.strided:
         return X - shift if X.dtype != torch.bool else X.to(dtype).sub_(shift)
-    X = X.to(dtype, copy=True)
-    X.values().sub_(shift.index_select(0, X.col_indices()))
-    return X
+    return map_entries(X, lambda values: shift.index_select(0, X.col_indices()).neg_().add_(values).to(dtype))
 
 
 def _chunks(X: Tensor, shift: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
@@ -98,7 +98,7 @@ def linear(
         if slopes is not None:
             slopes[rows] = logits
         if differentiate:
-            gradient[:-1] += _times(chunk.t(), logits)
+            gradient[:-1] += _transposed_times(chunk, logits)
             gradient[-1] += logits.sum()
     return total, gradient if differentiate else None
 
@@ -112,12 +112,20 @@ def _times(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.mv(matrix, vector, out=vector.new_empty(matrix.shape[0]))
 
 
+def _transposed_times(matrix: Tensor, vector: Tensor) -> Tensor:
+    """torch would sort a sparse matrix by column for each product, in 60 bytes an entry and more."""
+    if matrix.layout == torch.strided:
+        return _times(matrix.t(), vector)
+    terms = for_each_entry(matrix, vector).mul_(matrix.values()).to(widest_dtype(vector.device))
+    return terms.new_zeros(matrix.shape[1]).index_add_(0, matrix.col_indices(), terms)
+
+
 def product(X: Tensor, shift: Tensor | None, vector: Tensor, squared: bool, transposed: bool) -> Tensor:
     out = vector.new_zeros(X.shape[transposed])
     for rows, chunk in _chunks(X, shift, vector.dtype):
-        entries = chunk * chunk if squared else chunk
+        entries = map_entries(chunk, torch.square) if squared else chunk
         if transposed:
-            out += _times(entries.t(), vector[rows])
+            out += _transposed_times(entries, vector[rows])
         else:
             out[rows] = _times(entries, vector)
     return out
@@ -131,7 +139,7 @@ def normal_product(
         values = _times(chunk, w) + b
         if logits is not None:
             logits[rows] = values
-        out[:-1] += _times(chunk.t(), values.mul_(weight[rows]))
+        out[:-1] += _transposed_times(chunk, values.mul_(weight[rows]))
         out[-1] += values.sum()
     return out
 
@@ -163,15 +171,20 @@ def descend_coordinates(
 
 
 def reads_as_is(X: Tensor) -> bool:
-    """torch's operations need the columns in order, which this does not check."""
-    return False
+    """torch's operations need each row's columns in order."""
+    columns = X.col_indices()
+    rises = torch.nn.functional.pad(columns[1:] > columns[:-1], (1, 1), value=True)
+    return bool(rises.index_fill_(0, X.crow_indices().long(), True).all())
 
 
 def gram(chunks: Iterable[tuple[Tensor, Tensor]], shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     out = scale.new_zeros((len(scale), len(scale)), dtype=dtype)
     for X, weight in chunks:
-        for rows, chunk in _chunks(X, shift, torch.float64):
-            A = torch.nn.functional.pad(chunk, (0, 1), value=1).mul_(scale).mul_(weight[rows, None].sqrt()).to(dtype)
+        # A median of X's entries is exact in X's dtype, and the scales are powers of two.
+        work = dtype if X.dtype == dtype else torch.float64
+        for rows, chunk in _chunks(X, shift.to(work), work):
+            A = torch.nn.functional.pad(chunk, (0, 1), value=1).mul_(scale.to(work))
+            A = A.mul_(weight[rows, None].sqrt().to(work)).to(dtype)
             out.addmm_(A.T, A)
     return out
 
@@ -184,6 +197,8 @@ def add_sparse_gram(
 
     kept = (places >= 0).nonzero()[:, 0].numpy()
     placing = sparse.csr_array((scale.numpy()[kept], (kept, places.numpy()[kept])), (len(places), len(out)))
-    ones = sparse.csr_array(weight.new_ones(len(weight), 1, device="cpu").numpy())
-    A = sparse.hstack([to_scipy(shifted(X, shift, torch.float64)), ones], "csr") @ placing
-    out += torch.from_numpy((A.T @ A.multiply(weight.cpu().numpy()[:, None])).toarray())
+    X = shifted(X, shift, torch.float64)
+    weights, *parts = to_host(weight, X.values(), X.col_indices(), X.crow_indices())
+    A = sparse.hstack([sparse.csr_array(tuple(parts), X.shape), sparse.csr_array(np.ones((len(weights), 1)))], "csr")
+    A = A @ placing
+    out += torch.from_numpy((A.T @ A.multiply(weights[:, None])).toarray())

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._transfers import to_device
 from ..modules import LogisticUnit
 from .data.dataset import Dataset
 from .data.inputs import Inputs
@@ -151,7 +152,9 @@ def _unit(data: Dataset, estimates: np.ndarray) -> LogisticUnit:
         is_single |= 2.0**-24 * math.sqrt(dot(terms, terms)) < FLOAT32_LOGIT_ERROR
     with torch.inference_mode(False):
         weight, bias = (
-            torch.tensor(part(estimates), dtype=torch.float32 if is_single else torch.float64, device=home)
+            to_device(
+                torch.tensor(part(estimates), dtype=torch.float32 if is_single else torch.float64, device="cpu"), home
+            )
             for part in (layout.weights, layout.bias)
         )
         return LogisticUnit.from_parameters(weight, bias if layout.has_bias else None)

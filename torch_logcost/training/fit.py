@@ -15,9 +15,10 @@ from .._forks import one_thread_if_forked
 from .._text import counted
 from .conclusion import combine, conclude
 from .cross_validation import cross_validate
-from .data.blocks import RowBlocks, resolve_device
+from .data.blocks import RowBlocks
 from .data.centring import centred, refuse_tiny_columns
 from .data.collectives import Collectives
+from .data.devices import CPU, is_out_of_memory, resolve_device
 from .data.inputs import Inputs, encode_inputs
 from .data.label_matrix import LabelMatrix, has_many_labels
 from .data.response import Response
@@ -70,7 +71,8 @@ def fit(
         max_iter: the most steps; by default 2,000, or 10,000 for gradient descent.
         tol: stop once J is proved to be within tol·J of its minimum; by default 1e-16, or 1e-10 for float32 or
             half X. Where rounding puts that out of reach, 1e-9 serves.
-        device: where to compute; by default, where X is. The unit comes back beside X.
+        device: where to compute; by default, where X is. "auto" takes a GPU for 2^27 entries or more, and the CPU if
+            that GPU is unsupported or runs out of memory. The unit comes back beside X.
         progress: show a progress bar on stderr.
         group: a torch.distributed process group. Each rank passes its own rows, and all get the same result.
 
@@ -161,7 +163,19 @@ def _warned_of(results: list[FitResult]) -> list[FitResult]:
 
 def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: Options) -> list[FitResult]:
     """`penalties` are pairs of l1 and l2."""
-    device = resolve_device(options.device, X)
+    device = resolve_device(options.device, X, is_shard=options.group is not None)
+    try:
+        return _fit_on(device, X, y, penalties, options)
+    except RuntimeError as error:
+        # One rank cannot start again without the others.
+        if not (options.device == "auto" and device != CPU and options.group is None and is_out_of_memory(error)):
+            raise
+    return _fit_on(CPU, X, y, penalties, options)
+
+
+def _fit_on(
+    device: torch.device, X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: Options
+) -> list[FitResult]:
     ranks = Collectives(options.group, device)
     inputs = encode_inputs(X, y, options.offset, ranks, sample_weight=options.sample_weight, folds=options.folds)
     blocks: RowBlocks

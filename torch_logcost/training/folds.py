@@ -5,7 +5,6 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .data.dataset import Dataset
@@ -24,7 +23,7 @@ def held_out_rows(data: Dataset, labels: Iterable[Response], folds: Any) -> list
     if not 2 <= count <= MAX_FOLDS:
         raise ValueError(f"folds must make from 2 to {MAX_FOLDS} folds, but makes {count}")
     codes = _stratified(data, labels, count) if codes is None else codes
-    return [torch.from_numpy(codes == fold).to(data.X.device) for fold in range(count)]
+    return [data.design.on_device(codes == fold) for fold in range(count)]
 
 
 def _stratified(data: Dataset, labels: Iterable[Response], count: int) -> np.ndarray:

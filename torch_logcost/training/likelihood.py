@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._transfers import Sums, appended
 from ..kernels import backend_for
 from ..kernels.contract import Batch
 from .data.dataset import Dataset
@@ -37,15 +38,16 @@ class Baselines(NamedTuple):
 
 
 def baselines(data: Dataset, null_bias: float) -> Baselines:
-    response, sums = data.response, np.zeros(2)
-    for rows in response.runs():
-        y, weight = response.labels(rows), response.weights(rows)
-        if y.is_floating_point() and y.frac().any():
-            y = y.double().clamp(0, 1)
-            entropies = torch.special.entr(y) + torch.special.entr(1 - y)
-            sums[0] += float(entropies.sum() if weight is None else entropies @ weight.double())
-            sums[1] += 0.0 if weight is None else float(log_binomials(y, weight.double()).sum())
-    return Baselines(bias_only(data, null_bias)[0] * response.weight_sum, *data.ranks.all_reduce(sums).tolist())
+    response = data.response
+
+    def sums(rows: slice) -> Tensor:
+        y, weight = response.labels(rows).double().clamp(0, 1), response.weights(rows)
+        entropies = torch.special.entr(y) + torch.special.entr(1 - y)
+        weight = torch.ones_like(y) if weight is None else weight.double()
+        return torch.stack([entropies @ weight, log_binomials(y, weight).sum()])
+
+    saturated = data.add_up(map(sums, response.runs()), 2).tolist() if response.has_fractions else [0.0, 0.0]
+    return Baselines(bias_only(data, null_bias)[0] * response.weight_sum, *saturated)
 
 
 def log_binomials(shares: Tensor, trials: Tensor) -> Tensor:
@@ -61,12 +63,14 @@ def bias_only(data: Dataset, bias: float) -> tuple[float, float]:
     if not response.has_offset:
         losses = np.logaddexp(0, [-bias, bias])
         return float(share * losses[0] + (1 - share) * losses[1]), math.exp(-losses[0]) - share
-    sums = np.zeros(2)
-    for rows in response.runs():
+
+    def sums(rows: slice) -> Sums:
         y, weight, _, offset = response.of(rows)
         logits = offset.double() + bias  # type: ignore[union-attr]
-        sums += float(backend_for(logits).elementwise(Batch(logits, y, weight), 1.0, None, logits)), float(logits.sum())
-    cost, slope = data.ranks.all_reduce(sums) / response.weight_sum
+        total = backend_for(logits).elementwise(Batch(logits, y, weight), 1.0, None, logits)
+        return appended(logits.sum(0, keepdim=True), total)
+
+    slope, cost = data.add_up(map(sums, response.runs()), 2) / response.weight_sum
     return float(cost), float(slope)
 
 

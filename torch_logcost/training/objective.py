@@ -6,31 +6,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._transfers import Sums
 from .data.blocks import VIEW_ROWS
 from .data.dataset import Block, Dataset
 from .penalties import Penalty
 
-COST_NOISE = 1e-11  # as a share of the cost; a smaller change may be rounding
+# As shares of the cost. A smaller change may be rounding; and the height from which float32 can do no more.
+COST_NOISE, FLOAT32_COST_NOISE = 1e-11, 1e-6
+FLOAT32_GAP = 1e-12
 
 
 class Point(NamedTuple):
     theta: np.ndarray
     cost: float
     gradient: np.ndarray  # of all but an L1 term
+    noise: float = COST_NOISE
 
 
 class Objective(NamedTuple):
     data: Dataset
     penalty: Penalty
 
-    def evaluate(self, theta: np.ndarray) -> Point:
+    def evaluate(self, theta: np.ndarray, dtype: torch.dtype = torch.float64) -> Point:
         data, response = self.data, self.data.response
-
-        sums = (data.design.loss_sums(X, response.of(rows), theta) for rows, X in data.blocks(VIEW_ROWS))
+        sums = (data.design.loss_sums(X, response.of(rows), theta, dtype=dtype) for rows, X in data.blocks(VIEW_ROWS))
         means = data.add_up(sums, data.layout.size + 1)
         means /= response.weight_sum
         gradient, cost = means[:-1], float(means[-1])
-        return Point(theta, cost + self.penalty.value(theta), self.penalty.add_gradient(theta, gradient))
+        noise = COST_NOISE if dtype is torch.float64 else FLOAT32_COST_NOISE
+        return Point(theta, cost + self.penalty.value(theta), self.penalty.add_gradient(theta, gradient), noise)
 
     def repriced(self, point: Point, before: Penalty) -> Point:
         """A point that was evaluated under another penalty. It takes no pass over the data."""
@@ -51,7 +55,7 @@ class Objective(NamedTuple):
         """The gradient with each term taken as positive. Its rounding error is in proportion to this."""
         data = self.data
 
-        def sums(block: Block) -> np.ndarray:
+        def sums(block: Block) -> Sums:
             y = data.response.labels(block.rows).double()
             cancelled = y.minimum(1 - y).mul_(data.response.shares(block.rows))  # in ŷ − y, for a fraction
             return data.column_sums(block, torch.abs, self.residuals(block, theta).add_(cancelled))

@@ -7,13 +7,14 @@ from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from .curvature.preconditioners import Diagonal
 from .curvature.schedule import Curvature
 from .diagnostics.certificate import NEAR_MISS, SETTLED_MOVE, by_penalty, certify
 from .diagnostics.lasso_gap import certify_lasso
 from .diagnostics.rank import CANCELS, CANCELS_IN_FLOAT32, NullSpace, null_space
-from .objective import Objective, Point
+from .objective import FLOAT32_GAP, Objective, Point
 from .state import State
 from .steps.fixed_step import FixedStep
 from .steps.lbfgs import GradientDescent, Lbfgs
@@ -31,7 +32,7 @@ MARGIN = 3.0  # a proof is tried this far inside the tolerance, so that the firs
 SLOW_STEPS = 3  # in a row suggest rows that run away
 # L-BFGS takes fewer passes than Newton-CG while the going is easy, but it also sweeps θ some sixty times a step.
 LBFGS_ENTRIES_PER_COLUMN = 30
-MAX_CAREFUL_STEPS = 300
+MAX_CAREFUL_STEPS, MAX_FLOAT32_STEPS = 300, 100
 
 
 class Status(StrEnum):
@@ -83,7 +84,9 @@ class Solver:
         if not self._has_begun and (proof := by_penalty(self.objective, self.state.point, self.tolerated_gap(), 1)):
             self.state.gap = proof.gap
             return Status.CONVERGED
-        self._begin_once()
+        if not self._has_begun:
+            self._begin_once()
+            self._approach_in_float32()
         while (verdict := self._check_divergence() or self._prove() or self._doubt() or self._check_steps()) is None:
             self._renew_preconditioner()
             self._step()
@@ -96,6 +99,27 @@ class Solver:
             self._renew_preconditioner()
             self._step()
         return self.state.point
+
+    def _approach_in_float32(self) -> None:
+        """Most cards are tens of times slower in float64, which only the last steps and the proof need."""
+        state, data, start = self.state, self.objective.data, self.state.point
+        if not (data.X.device.type == "cuda" and data.X.is_rounded and self.may_be_steered):
+            return
+        while state.steps < min(self.settings.max_iter, MAX_FLOAT32_STEPS) and not state.idle_steps:
+            is_nearly_there = state.estimate * (state.rate or 1) <= max(state.goal, FLOAT32_GAP * state.point.cost)
+            if is_nearly_there or (state.slow_steps >= SLOW_STEPS and not self.objective.penalty.guarantees_minimum):
+                break
+            self._renew_preconditioner()
+            self._rule.dtype = torch.float32
+            self._step()
+            self._rule.dtype = torch.float64
+        if state.point is not start:
+            exact = self.objective.evaluate(state.point.theta)
+            state.point = state.lowest = exact if exact.cost < start.cost else start
+            state.history[-1] = state.point.cost
+            self._estimate()
+            state.rate = state.rate_before
+        state.forget_idleness()
 
     def jump_to(self, point: Point) -> None:
         """Goes on from a lower point that was found some other way."""

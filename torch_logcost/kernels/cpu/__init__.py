@@ -1,5 +1,6 @@
 """The CPU back end: numba kernels on SIMD vectors, run by torch's threads."""
 
+import torch
 from numba import config
 
 from .coordinates import descend_coordinates
@@ -28,5 +29,5 @@ __all__ = [
 ]
 
 
-def is_usable() -> bool:
+def is_usable(device: torch.device) -> bool:
     return HAS_FLOAT16 and not config.DISABLE_JIT

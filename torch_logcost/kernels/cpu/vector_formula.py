@@ -10,12 +10,13 @@ from .. import elementary
 from ..portable import rebind
 from .jit.simd import every, exponent_bits, inline, low_bits_as_exponent, where
 
-_PRIMITIVES = {"where": where, "divide": operator.truediv}
+_PRIMITIVES = {"where": where, "divide": operator.truediv, "divide_near_one": operator.truediv}
 _ELEMENTARY = {
     bits: rebind(
         elementary,
         inline,
         variant=str(bits),
+        divide_roughly=operator.truediv,
         unrolled=range,
         low_bits_as_exponent=low_bits_as_exponent,
         exponent_bits=exponent_bits,

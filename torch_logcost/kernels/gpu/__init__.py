@@ -1,23 +1,10 @@
-"""The CUDA back end: Triton kernels. Nothing here waits for the device, and no sum uses atomics."""
-
-import os
-import shutil
+"""The CUDA back end: Triton kernels. Only the check of a first use waits for the device."""
 
 import torch
 
-from ..torch_ops import (
-    add_sparse_gram,
-    add_up,
-    descend_coordinates,
-    few_labels,
-    gram,
-    matmul,
-    normal_product,
-    product,
-    reads_as_is,
-)
-from .elementwise import elementwise, rescale
-from .linear import linear
+from ..torch_ops import add_sparse_gram, descend_coordinates, few_labels, gram, matmul, reads_as_is
+from .elementwise import add_up, elementwise, rescale
+from .linear import linear, normal_product, product
 
 __all__ = [
     "add_sparse_gram",
@@ -36,8 +23,6 @@ __all__ = [
 ]
 
 
-def is_usable() -> bool:
-    """Triton needs an NVIDIA Ampere card or newer, and a C compiler for its launcher."""
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    majors = [torch.cuda.get_device_capability(card)[0] for card in range(torch.cuda.device_count())]
-    return bool(compiler) and torch.version.hip is None and min(majors, default=0) >= 8
+def is_usable(device: torch.device) -> bool:
+    """Triton needs an NVIDIA Ampere card or newer."""
+    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8

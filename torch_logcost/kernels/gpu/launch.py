@@ -6,11 +6,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..contract import working_dtype
+from ..contract import KernelError, working_dtype
 
 
-def launch(kernel: Any, programs: int, like: Tensor, *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], like: Tensor, *arguments: Any, **constants: Any) -> None:
     dtype = tl.float64 if working_dtype(like.dtype) == torch.float64 else tl.float32
-    if programs:
-        with torch.cuda.device_of(like):
-            kernel[(programs,)](*arguments, DTYPE=dtype, **constants)
+    try:
+        if all(grid):
+            with torch.cuda.device_of(like):
+                kernel[grid](*arguments, DTYPE=dtype, **constants)
+    except Exception as error:  # the C compiler, ptxas and the driver each fail in their own way
+        raise KernelError from error

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._transfers import to_host
 from ..penalties import Penalty
 from .factor import RESOLVED, Factor, pivoted_cholesky
 from .hessian import Hessian
@@ -110,14 +111,12 @@ class Gram:
     def _project(self, vectors: np.ndarray, penalty: Penalty) -> tuple[np.ndarray, np.ndarray]:
         """V·H and V·H·Vᵀ, each straight from the rows."""
         data = self._data
-        products, inner = np.zeros_like(vectors), np.zeros((len(vectors),) * 2)
+        products, inner = (data.design.on_device(np.zeros((len(vectors), size))) for size in vectors.shape[::-1])
         for X, weights in self.hessian.small_chunks(len(vectors)):
             moves = data.design.times_matrix(X, vectors)
             weighted = moves * weights[:, None]
             products += data.design.transposed_times_matrix(X, weighted)
-            inner += (moves.T @ weighted).cpu().numpy()
+            inner += moves.T @ weighted
+        of_rows, of_pairs = map(data.ranks.all_reduce, to_host(products, inner))
         from_penalty = torch.from_numpy(penalty.add_gradient(vectors, np.zeros_like(vectors)))
-        return (
-            data.ranks.all_reduce(products) + from_penalty.numpy(),
-            data.ranks.all_reduce(inner) + (from_penalty @ torch.from_numpy(vectors).T).numpy(),
-        )
+        return of_rows + from_penalty.numpy(), of_pairs + (from_penalty @ torch.from_numpy(vectors).T).numpy()

@@ -37,7 +37,7 @@ class Hessian:
 
         def factors(chunk: Chunk) -> Tensor:
             curvatures = data.curvatures(chunk, theta)
-            if curvatures.min() >= LEAST_WRONG_CURVATURE:
+            if curvatures.is_cpu and curvatures.min() >= LEAST_WRONG_CURVATURE:
                 return curvatures
             y = data.response.labels(chunk.rows).double()
             wrong_side = torch.where(data.logits(chunk, theta) > 0, 1 - y, y)
@@ -61,7 +61,8 @@ class Hessian:
     def small_chunks(self, outputs: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
         """Rows and their ω, few enough to be copied, and to keep that many outputs for each."""
         entries = CHUNK_ENTRIES * (8 if self.data.X.is_sparse else 1)
-        step = max(min(self.data.X.rows_holding(entries), entries // outputs), LEAST_CHUNK_ROWS)
+        X = self.data.X
+        step = max(X.chunk_rows(min(entries, entries * (X.entries // max(X.rows, 1) + 1) // outputs)), LEAST_CHUNK_ROWS)
         for chunk in self.chunks():
             for start in range(0, len(chunk.weights), step):
                 yield row_range(chunk.X, start, start + step), chunk.weights[start : start + step]

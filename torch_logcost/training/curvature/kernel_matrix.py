@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._arrays import as_tensor
 from ..._sparse import to_scipy
-from ...kernels import backend_for
-from ..data.dataset import CHUNK_ENTRIES, Dataset
+from ...kernels import backend_for, torch_ops
+from ..data.dataset import Dataset
 
 MAX_DENSE_ROWS = 3000  # forming K costs about a pass for each 50 rows, and saves about 100
 STRANDS = 8  # into which the sorted columns are dealt, so that threads get equal work
@@ -44,8 +44,11 @@ class KernelMatrix:
 
     def _formed(self) -> Callable[[Tensor], Tensor]:
         data, m = self._data, self._data.rows
-        dtype = torch.float32 if data.X.device.type == "cpu" else torch.float64  # a GPU might use TF32
-        width, shift = max(512, CHUNK_ENTRIES // m), data.design.on_device(data.design.shift)
+        dtype = data.fast_dtype
+        width, shift = (
+            max(512, torch_ops.chunk_entries(data.X.device) // (2 * m)),
+            data.design.on_device(data.design.shift),
+        )
         ones, shift = (
             shift.new_ones(max(m + 1, width)),
             shift.to(data.X.dtype) if data.X.dtype == torch.float32 else shift,

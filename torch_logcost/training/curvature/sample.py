@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._transfers import to_device
 from ..data.dataset import Block, Dataset
 
 GOLDEN = (5**0.5 - 1) / 2
@@ -45,29 +46,34 @@ class Sample:
         self.share = 1.0 if self.is_whole else size / data.rows
         self._chosen: list[tuple[Tensor, ...]] = []
         if not self.is_whole and data.X.rows:
-            parts = [self._choose(block, theta) for block in data.blocks()]
-            chunk_rows = max(data.X.rows_holding(GATHERED_BYTES // max(4, data.X.dtype.itemsize)), LEAST_CHUNK_ROWS)
+            if theta is None:
+                parts = list(map(self._spread, data.response.runs()))
+            else:
+                parts = [self._choose(block, theta) for block in data.blocks()]
+            chunk_rows = max(data.X.chunk_rows(GATHERED_BYTES // max(4, data.X.dtype.itemsize)), LEAST_CHUNK_ROWS)
             split = (torch.cat(pieces).split(chunk_rows) for pieces in zip(*parts, strict=True))
             self._chosen = [chunk for chunk in zip(*split, strict=True) if len(chunk[0])]
 
-    def _choose(self, block: Block, theta: np.ndarray | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _spread(self, run: slice) -> tuple[Tensor, Tensor, Tensor]:
         """The chosen rows, their shares and their weights."""
-        data, rows = self.data, block.rows.stop - block.rows.start
+        rows = run.stop - run.start
         count = int(self.share * rows) + 1
-        if theta is None:
-            chosen = evenly_spread(rows, count).add_(block.rows.start)
-            shares = data.response.shares(chosen)
-            return chosen, shares, shares * (rows / count)
+        chosen = to_device(evenly_spread(rows, count).add_(run.start), self.data.X.device)
+        shares = self.data.response.shares(chosen)
+        return chosen, shares, shares * (rows / count)
+
+    def _choose(self, block: Block, theta: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        data, count = self.data, int(self.share * block.X.shape[0]) + 1
         shares = data.response.shares(block.rows)
         squared_lengths = data.design.times(block.X, 1 / np.where(data.is_variable, data.mean_square, 1), squared=True)
         chances = data.curvatures(block, theta)
         # A share of the mean keeps rows in that are saturated but alone in their column.
         chances = chances.add_(chances.mean() / 16).mul_(squared_lengths)
-        cumulative = (chances * shares).cpu().cumsum(0)
-        spacing = float(cumulative[-1]) / count
-        marks = _marks(count if spacing > 0 else 0) * spacing
-        chosen, repeats = torch.searchsorted(cumulative, marks).unique_consecutive(return_counts=True)
-        return chosen + block.rows.start, shares[chosen], repeats.to(chances) * spacing / chances[chosen]
+        cumulative = (chances * shares).cumsum(0)
+        spacing = cumulative[-1] / count
+        marks = to_device(_marks(count), data.X.device) * spacing
+        chosen, repeats = torch.searchsorted(cumulative[:-1], marks).unique_consecutive(return_counts=True)
+        return chosen + block.rows.start, shares[chosen], (repeats * spacing / chances[chosen]).nan_to_num_(0)
 
     def __iter__(self) -> Iterator[Chunk]:
         for rows, shares, weights in self._chosen:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..data.dataset import Dataset
 from ..penalties import Penalty
@@ -42,7 +43,7 @@ class Curvature:
         self._gram: Gram | None = None
         self._whole: tuple[np.ndarray, Hessian] | None = None
         self._builds, self._evenly = 0, True
-        self._single = data.X.device.type == "cpu"  # a GPU might use TF32
+        self._single = data.fast_dtype == torch.float32
         self._sample_size = usual_size(data)
 
     def of(self, data: Dataset) -> "Curvature":

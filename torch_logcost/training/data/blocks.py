@@ -10,41 +10,48 @@ from torch import Tensor
 from ..._arrays import Matrix, as_array, as_tensor, is_shareable, readable, without_repeats
 from ..._checks import check_tensor
 from ..._sparse import as_csr, row_range, take_rows, to_scipy
+from ..._transfers import to_device
 from ...kernels import backend_for
+from .streaming import streamed
 
 VIEW_ROWS = 2**22
 SCRATCH_ROWS = 2**17  # in a block for which a few numbers a row are kept
+CARD_SCALE = 32  # a card needs that many times the work that fits a CPU's cache, to outweigh a launch
 COPY_BYTES = {"cpu": 2**22, "cuda": 2**28}  # in a block that has to be copied to be read
 CARD_SHARE = 0.7  # of a card's free memory; larger data is streamed through it
-
-
-def resolve_device(device: torch.device | str | None, X: Matrix) -> torch.device:
-    """Where to compute. The solver needs float64, so data on a device without it is read by the CPU."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    chosen = torch.device(device if device is not None else X.device if isinstance(X, Tensor) else "cpu")
-    return chosen if chosen.type == "cuda" else torch.device("cpu")
+# What a card needs beside X: for each row; and for each entry of one sparse block, of which torch makes copies.
+ROW_BYTES, SPARSE_WORK_BYTES = 48, 100
+SPARSE_WORK_SHARE = 0.2  # of its free memory
 
 
 class RowBlocks:
     def __init__(self, X: Matrix, device: torch.device) -> None:
-        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-            raise ValueError(f"device {device} was asked for, but torch sees no such GPU; use cpu or auto")
-        self.device = device
+        self.device, self._scale = device, 1 if device.type == "cpu" else CARD_SCALE
         self._X = _matrix(X, device)
         self.rows, self.columns = int(self._X.shape[0]), int(self._X.shape[1])
         corner = self._X if isinstance(self._X, Tensor) else as_tensor("X", self._X[:1])
         self.dtype, self.home, self.is_sparse = corner.dtype, corner.device, corner.layout != torch.strided
         self.entries = corner.values().numel() if self.is_sparse else self.rows * self.columns
-        size = self.entries * (corner.element_size() + 8 * self.is_sparse) + 16 * self.rows
-        if (
-            device.type == "cuda"
-            and isinstance(self._X, Tensor)
-            and size < CARD_SHARE * torch.cuda.mem_get_info(device)[0]
-        ):
-            self._X = self._X.to(device)
-        self.is_resident = isinstance(self._X, Tensor) and self._X.device.type == device.type
-        self._block_rows = VIEW_ROWS if self.is_resident else COPY_BYTES[device.type] * self.rows // max(size, 1) + 1
+        self.scratch_rows = SCRATCH_ROWS * self._scale
+        size = self.entries * (corner.element_size() + 8 * self.is_sparse) + ROW_BYTES * self.rows
+        self._block_rows = VIEW_ROWS
+        self._views: dict[int, list[tuple[slice, Tensor]]] = {}
+        if device.type == "cuda":
+            self._move_if_it_fits(size)
+        self.is_resident = isinstance(self._X, Tensor) and self._X.device == device
+        if not self.is_resident:
+            self._block_rows = min(self._block_rows, COPY_BYTES[device.type] * self.rows // max(size, 1) + 1)
+        self._copies = torch.cuda.Stream(device) if device.type == "cuda" and not self.is_resident else None
+
+    def _move_if_it_fits(self, size: int) -> None:
+        spare = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        free = torch.cuda.mem_get_info(self.device)[0] + spare
+        if self.is_sparse:
+            entries = int(SPARSE_WORK_SHARE * free) // SPARSE_WORK_BYTES
+            self._block_rows = min(VIEW_ROWS, entries * self.rows // (self.entries + 1) + 1)
+            size += SPARSE_WORK_BYTES * min(entries, self.entries)
+        if isinstance(self._X, Tensor) and size < CARD_SHARE * free:
+            self._X = to_device(self._X, self.device)
 
     @property
     def is_rounded(self) -> bool:
@@ -53,29 +60,44 @@ class RowBlocks:
 
     def rows_holding(self, entries: int) -> int:
         """About how many rows hold that many entries."""
-        return min(SCRATCH_ROWS, entries * self.rows // (self.entries + 1) + 1)
+        return min(self.scratch_rows, entries * self.rows // (self.entries + 1) + 1)
+
+    def chunk_rows(self, entries: int) -> int:
+        """The rows of a chunk that would have that many entries on a CPU."""
+        return self.rows_holding(entries * self._scale)
 
     def blocks(self, max_rows: int = VIEW_ROWS) -> Iterator[tuple[slice, Tensor]]:
         step = min(max_rows, self._block_rows)
+        if self.is_sparse and self._X.is_cuda:  # type: ignore[union-attr]
+            # Finding where a sparse block starts waits for the card, so it is done once.
+            self._views[step] = self._views.get(step) or list(self._cut(step))
+        blocks = iter(self._views[step]) if step in self._views else self._cut(step)
+        if self._copies is not None and self.home.type == "cpu":
+            return streamed(blocks, self._copies)
+        return blocks if self.is_resident else ((rows, to_device(X, self.device)) for rows, X in blocks)
+
+    def _cut(self, step: int) -> Iterator[tuple[slice, Tensor]]:
         for start in range(0, self.rows, step):
             rows = slice(start, min(start + step, self.rows))
-            X = row_range(self._X, start, rows.stop) if isinstance(self._X, Tensor) else as_tensor("X", self._X[rows])
-            yield rows, X.to(self.device)
+            yield (
+                rows,
+                row_range(self._X, start, rows.stop) if isinstance(self._X, Tensor) else as_tensor("X", self._X[rows]),
+            )
 
     def of_columns(self, columns: np.ndarray) -> "RowBlocks":
         """A copy of these columns."""
         if self.is_sparse:
             part: Any = to_scipy(self._X)[:, columns]  # type: ignore[arg-type]
         elif isinstance(self._X, Tensor):
-            part = self._X.index_select(1, torch.from_numpy(columns).to(self._X.device))
+            part = self._X.index_select(1, to_device(columns, self._X.device))
         else:
             part = self._X[:, columns]
         return RowBlocks(part, self.device)
 
     def take(self, rows: Tensor) -> Tensor:
         if isinstance(self._X, Tensor):
-            return take_rows(self._X, rows.to(self._X.device)).to(self.device)
-        return as_tensor("X", self._X[rows.cpu().numpy()]).to(self.device)
+            return to_device(take_rows(self._X, to_device(rows, self._X.device)), self.device)
+        return to_device(as_tensor("X", self._X[rows.cpu().numpy()]), self.device)
 
 
 def _matrix(X: Matrix, device: torch.device) -> Tensor | np.ndarray:

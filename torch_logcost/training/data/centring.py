@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from ..._checks import refuse
-from .blocks import SCRATCH_ROWS, RowBlocks
+from ..._transfers import fetched, to_device, to_host
+from .blocks import RowBlocks
 from .collectives import Collectives
 from .dataset import Dataset
 from .design import Design
@@ -36,23 +37,20 @@ def centred(X: RowBlocks, response: Response, ranks: Collectives, has_bias: bool
 
 def _medians(X: RowBlocks, response: Response) -> tuple[np.ndarray, np.ndarray] | None:
     """Medians of a few rows, which ignore outliers and make a constant column exactly 0; and which of them repeat."""
-    for start in range(0, X.rows, SCRATCH_ROWS):
-        weight = response.weights(slice(start, start + SCRATCH_ROWS))
-        counted = (
-            np.arange(min(SCRATCH_ROWS, X.rows - start)) if weight is None else weight.nonzero()[:, 0].cpu().numpy()
-        )
-        if len(counted):
-            probe = X.take(torch.from_numpy(start + counted[np.arange(PROBE_ROWS) * len(counted) // PROBE_ROWS])).cpu()
+    for rows in response.runs():
+        weight, count = response.weights(rows), rows.stop - rows.start
+        counted = None if weight is None else weight.nonzero()[:, 0]
+        if count := count if counted is None else len(counted):
+            places = torch.from_numpy(np.arange(PROBE_ROWS) * count // PROBE_ROWS)
+            probe = X.take(rows.start + (places if counted is None else counted[to_device(places, X.device)]))
             if X.is_sparse:
-                is_full = np.bincount(probe.col_indices().numpy(), minlength=X.columns) == PROBE_ROWS
-                kept = np.flatnonzero(is_full[probe.col_indices().numpy()])
-                order = kept[np.argsort(probe.col_indices().numpy()[kept], kind="stable")]
-                columns, values = (
-                    np.flatnonzero(is_full),
-                    probe.values().double().numpy()[order].reshape(-1, PROBE_ROWS),
-                )
+                stored, at = to_host(probe.values().double(), probe.col_indices())
+                is_full = np.bincount(at, minlength=X.columns) == PROBE_ROWS
+                kept = np.flatnonzero(is_full[at])
+                columns = np.flatnonzero(is_full)
+                values = stored[kept[np.argsort(at[kept], kind="stable")]].reshape(-1, PROBE_ROWS)
             else:
-                columns, values = np.arange(X.columns), probe.double().numpy().T.copy()
+                columns, values = np.arange(X.columns), fetched(probe.double()).T.copy()
             values.sort()
             below, middle, above = values[:, PROBE_ROWS // 2 - 1 : PROBE_ROWS // 2 + 2].T
             medians, is_repeated = np.zeros(X.columns), np.zeros(X.columns, bool)
@@ -64,10 +62,10 @@ def _medians(X: RowBlocks, response: Response) -> tuple[np.ndarray, np.ndarray] 
 
 def _where_stored_throughout(X: RowBlocks, ranks: Collectives, shift: np.ndarray) -> np.ndarray:
     """Only a sparse column with no gaps can be shifted."""
-    stored = np.zeros(X.columns)
+    stored = torch.zeros(X.columns, dtype=torch.int64, device=X.device)
     for _, block in X.blocks():
-        stored += block.col_indices().bincount(minlength=X.columns).cpu().numpy()
-    return np.where(ranks.all_reduce(stored - X.rows) == 0, shift, 0.0)
+        stored.index_add_(0, block.col_indices(), stored.new_ones(()).expand(len(block.values())))
+    return np.where(ranks.all_reduce(fetched(stored) - X.rows) == 0, shift, 0.0)
 
 
 def _refuse_non_finite(data: Dataset) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ..._torch_internals import served_devices
+
 Value = TypeVar("Value")
 
 
@@ -19,8 +21,8 @@ class Collectives:
         self.rank = 0 if group is None else dist.get_rank(group)
         self.is_alone = group is None
         self._device = torch.device("cpu")
-        if group is not None and dist.get_backend(group) == "nccl":
-            self._device = device if device.type == "cuda" else torch.device("cuda")
+        if group is not None and "cpu" not in (served := served_devices(group)):
+            self._device = device if device.type in served else torch.device(served[0])
 
     def alone(self) -> "Collectives":
         return self if self.is_alone else Collectives(None, self._device)
@@ -47,7 +49,7 @@ class Collectives:
     def _exchange(self, values: np.ndarray, collective: Callable[[torch.Tensor], Any]) -> np.ndarray:
         if self._group is None:
             return values
-        tensor = torch.from_numpy(np.ascontiguousarray(values)).to(self._device, copy=True)
+        tensor = torch.from_numpy(np.ascontiguousarray(values)).to(self._device, copy=True, non_blocking=True)
         collective(tensor)
         return tensor.cpu().numpy()
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ... import formula
 from ..._sparse import map_entries
+from ..._transfers import Sums, appended, fetched, stacked, to_host
 from ...kernels import backend_for
-from .blocks import SCRATCH_ROWS, RowBlocks
+from .blocks import RowBlocks
 from .collectives import Collectives
 from .design import Design
 from .response import Response
@@ -96,19 +97,25 @@ class Dataset:
         other.ranks = self.ranks.alone()
         return other
 
-    def blocks(self, max_rows: int = SCRATCH_ROWS) -> Iterator[Block]:
-        return map(Block._make, self.X.blocks(max_rows))
+    @property
+    def fast_dtype(self) -> torch.dtype:
+        """For matmuls whose rounding does not reach the answer. TF32 would be too coarse even for those."""
+        uses_tf32 = self.X.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return torch.float64 if uses_tf32 else torch.float32
+
+    def blocks(self, max_rows: int | None = None) -> Iterator[Block]:
+        return map(Block._make, self.X.blocks(max_rows or self.X.scratch_rows))
 
     def small_blocks(self) -> Iterator[Block]:
-        return self.blocks(self.X.rows_holding(CHUNK_ENTRIES * (8 if self.X.is_sparse else 1)))
+        return self.blocks(self.X.chunk_rows(CHUNK_ENTRIES * (8 if self.X.is_sparse else 1)))
 
-    def add_up(self, terms: Iterator[np.ndarray], shape: int | tuple[int, ...] | None = None) -> np.ndarray:
+    def add_up(self, terms: Iterator[Sums], shape: int | tuple[int, ...] | None = None) -> np.ndarray:
         """The sum of new arrays over all ranks, some of which may have none. By default they have θ's shape."""
         if (total := next(terms, None)) is None:
             total = np.zeros(self.layout.size if shape is None else shape)
         for term in terms:
             total += term
-        return self.ranks.all_reduce(total)
+        return self.ranks.all_reduce(fetched(total))
 
     def rows_where(self, rule: Callable[[Block], Tensor]) -> RowSet:
         """Among those that have weight."""
@@ -119,17 +126,15 @@ class Dataset:
 
     def largest(self, row_values: Callable[[Block], Tensor]) -> float:
         """The largest value among the rows that have weight."""
-        found = [
-            float(row_values(block).where(self.response.shares(block.rows) > 0, -np.inf).max())
-            for block in self.blocks()
-        ]
+        found = to_host(
+            *(row_values(block).where(self.response.shares(block.rows) > 0, -np.inf).max() for block in self.blocks())
+        )
         return float(np.max(self.ranks.all_gather(lambda: np.max(found, initial=-np.inf))))
 
-    def column_sums(self, block: Block, change: Callable[[Tensor], Tensor], row_values: Tensor) -> np.ndarray:
+    def column_sums(self, block: Block, change: Callable[[Tensor], Tensor], row_values: Tensor) -> Sums:
         """Aᵀ·row_values for one small block, after a change to each stored entry of X − shift."""
         changed = map_entries(self.design.shifted(block.X), change)
-        sums = backend_for(changed).product(changed, None, row_values, False, True)
-        return self.layout.join(sums.cpu().numpy(), float(row_values.sum()))
+        return appended(backend_for(changed).product(changed, None, row_values, False, True), row_values.sum())
 
     def is_flat(self, theta: np.ndarray) -> bool:
         """Whether all rows have the same logit."""
@@ -156,7 +161,7 @@ class Dataset:
         design, of, shape = self.design, self.response.of, (len(thetas), self.layout.size + 1)
         if len(thetas) == 1 or self.X.is_sparse:
             parts = (
-                np.array([
+                stacked([
                     design.loss_sums(X, of(rows)._replace(target=y), theta, differentiate=differentiate)
                     for y, theta in zip(Y[rows].T, thetas, strict=True)
                 ])
@@ -167,7 +172,7 @@ class Dataset:
             height = max(TILE_TARGETS * (1 if self.X.device.type == "cpu" else 256) // len(thetas), 512)
             parts = (
                 sums(X, of(rows)._replace(target=Y[rows]))
-                for rows, X in self.blocks(min(height, self.X.rows_holding(16 * TILE_TARGETS) + 511))
+                for rows, X in self.blocks(min(height, self.X.chunk_rows(16 * TILE_TARGETS) + 511))
             )
         means = self.add_up(parts, shape) / self.response.weight_sum
         return means[:, -1], means[:, :-1]
@@ -210,11 +215,11 @@ class Dataset:
             return self._origin.typical_size
         count = min(self.X.rows, max(self.X.rows_holding(SIZING_ENTRIES), SIZING_ROWS))
         rows = torch.arange(count, device="cpu") * self.X.rows // max(count, 1)
-        entries = self.design.shifted(self.X.take(rows)).cpu()
+        entries = self.design.shifted(self.X.take(rows))
         if entries.layout == torch.strided:
-            values, columns = entries.numpy().ravel(), np.tile(np.arange(self.layout.columns), count)
+            values, columns = fetched(entries).ravel(), np.tile(np.arange(self.layout.columns), count)
         else:
-            values, columns = entries.values().numpy(), entries.col_indices().numpy()
+            values, columns = to_host(entries.values(), entries.col_indices())
         logs, columns = np.log(np.abs(values[values != 0])), columns[values != 0]
         mean_log = np.full(self.layout.size, np.inf)
         for _ in range(2):  # the geometric mean, and then that of the entries below it

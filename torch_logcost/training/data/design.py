@@ -1,7 +1,7 @@
 """The design matrix A, whose rows are a = (x − shift, 1), and its products with blocks of X.
 
 The logits are a·θ. The shift is a typical row, so a column with a large offset loses no digits,
-and the user's bias is b = c − shift·w. All products are in float64, whatever X's dtype.
+and the user's bias is b = c − shift·w. Products are in float64, whatever X's dtype, unless another is asked for.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._transfers import Sums, appended, to_device
 from ...kernels import backend_for, torch_ops
 from ...kernels.contract import Batch, Labels
 from .blocks import RowBlocks
 from .layout import Layout, dot
 
 FEW_VECTORS = 8  # up to here, a pass for each beats a copy of X and one matmul
-COPIED_ENTRIES = 2**19
 
 
-def _runs(rows: int, columns: int) -> list[slice]:
-    step = max(256, COPIED_ENTRIES // max(columns, 1))
-    return [slice(start, start + step) for start in range(0, rows, step)]
+def _runs(X: Tensor, columns: int) -> list[slice]:
+    step = max(256, torch_ops.chunk_entries(X.device) // max(columns, 1))
+    return [slice(start, start + step) for start in range(0, len(X), step)]
 
 
 class Design:
@@ -30,7 +30,7 @@ class Design:
         self._shift = self.on_device(shift) if shift.any() or not X.is_sparse else None
 
     def on_device(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._device)
+        return to_device(values, self._device)
 
     def to_user(self, theta: np.ndarray) -> np.ndarray:
         """(w, b) from θ, along the last axis."""
@@ -54,32 +54,39 @@ class Design:
         weights = self.on_device(self.layout.weights(vector))
         return backend_for(X).product(X, self._shift, weights, squared, False).add_(float(self.layout.bias(vector)))
 
-    def transposed_times(self, X: Tensor, row_values: Tensor, squared: bool = False) -> np.ndarray:
-        sums = backend_for(X).product(X, self._shift, row_values, squared, True)
-        return self.layout.join(sums.cpu().numpy(), float(row_values.sum()))
+    def transposed_times(self, X: Tensor, row_values: Tensor, squared: bool = False) -> Sums:
+        return appended(backend_for(X).product(X, self._shift, row_values, squared, True), row_values.sum())
 
-    def normal_product(self, X: Tensor, weights: Tensor, vector: np.ndarray, moves: Tensor | None = None) -> np.ndarray:
+    def normal_product(self, X: Tensor, weights: Tensor, vector: np.ndarray, moves: Tensor | None = None) -> Sums:
         """Aᵀ·diag(weights)·A·vector in one read. Fills `moves` with A·vector."""
         w, c = self.on_device(self.layout.weights(vector)), float(self.layout.bias(vector))
-        return backend_for(X).normal_product(X, weights, w, c, self._shift, moves).cpu().numpy()
+        sums = backend_for(X).normal_product(X, weights, w, c, self._shift, moves)
+        return sums.numpy() if sums.is_cpu else sums
 
     def loss_sums(
-        self, X: Tensor, labels: Labels, theta: np.ndarray, slopes: Tensor | None = None, differentiate: bool = True
-    ) -> np.ndarray:
+        self,
+        X: Tensor,
+        labels: Labels,
+        theta: np.ndarray,
+        slopes: Tensor | None = None,
+        differentiate: bool = True,
+        dtype: torch.dtype = torch.float64,
+    ) -> Sums:
         """The gradient of the weighted sum of the losses, and last that sum. Fills `slopes` with weight · dL/dz."""
-        w, c = self.on_device(self.layout.weights(theta)), float(self.layout.bias(theta))
-        total, gradient = backend_for(X).linear(X, labels, w, c, self._shift, slopes, differentiate)
-        sums = np.empty(len(theta) + 1)
-        sums[:-1], sums[-1] = 0 if gradient is None else gradient.cpu().numpy(), float(total)
-        return sums
+        w, c, shift = self.on_device(self.layout.weights(theta)), float(self.layout.bias(theta)), self._shift
+        if dtype is not torch.float64:
+            w, shift = w.to(dtype), None if shift is None else shift.to(dtype)
+        total, gradient = backend_for(X).linear(X, labels, w, c, shift, slopes, differentiate)
+        return appended(w.new_zeros(len(theta)) if gradient is None else gradient, total)
 
     def many_loss_sums(
         self, thetas: np.ndarray, dtype: torch.dtype, folds_shift: bool, differentiate: bool
-    ) -> Callable[[Tensor, Labels], np.ndarray]:
+    ) -> Callable[[Tensor, Labels], Sums]:
         """`loss_sums` for each row of `thetas`, as a function of a dense X and its labels, (m, k): two matmuls."""
-        backend, logits_of = backend_for(self.on_device(thetas[:0])), self._many_logits(thetas, dtype, folds_shift)
+        shift = self.on_device(self.shift)
+        backend, logits_of = backend_for(shift), self._many_logits(thetas, dtype, folds_shift)
 
-        def sums(X: Tensor, labels: Labels) -> np.ndarray:
+        def sums(X: Tensor, labels: Labels) -> Sums:
             Y, weight, _, offset = labels
             features, logits = logits_of(X)
             losses = torch.empty_like(logits)
@@ -87,14 +94,13 @@ class Design:
                 logits += offset[:, None]
             batch = Batch(logits, Y, None if weight is None else weight[:, None])
             backend.elementwise(batch, 1.0, losses, logits if differentiate else None)
-            found = np.zeros((len(thetas), self.layout.size + 1))
-            found[:, -1] = losses.sum(0).cpu()
+            gradients = shift.new_zeros(len(thetas), self.layout.size)
             if differentiate:
-                gradients = logits.new_empty(len(thetas), self.layout.columns)
-                backend.matmul(logits.T, features, gradients, None)
-                found[:, :-2], found[:, -2] = gradients.cpu(), logits.sum(0).cpu()
-                found[:, :-2] -= found[:, -2:-1] * self.shift if folds_shift else 0
-            return found
+                backend.matmul(logits.T, features, in_w := logits.new_empty(len(thetas), len(shift)), None)
+                gradients[:, :-1], gradients[:, -1] = in_w, logits.sum(0)
+                if folds_shift:
+                    gradients[:, :-1].addcmul_(gradients[:, -1:], shift, value=-1)
+            return appended(gradients, losses.sum(0))
 
         return sums
 
@@ -125,10 +131,12 @@ class Design:
         weights, biases = (self.on_device(part(vectors)) for part in (self.layout.weights, self.layout.bias))
         return (self.shifted(X) @ weights.T).add_(biases)
 
-    def transposed_times_matrix(self, X: Tensor, row_values: Tensor) -> np.ndarray:
+    def transposed_times_matrix(self, X: Tensor, row_values: Tensor) -> Tensor:
         if X.layout != torch.strided or row_values.shape[1] <= FEW_VECTORS:
-            return np.stack([self.transposed_times(X, column) for column in row_values.T])
-        return self.layout.join((row_values.T @ self.shifted(X)).cpu().numpy(), row_values.sum(0).cpu().numpy())
+            products = torch.stack([self.weights_product(X, column, True) for column in row_values.T])
+        else:
+            products = row_values.T @ self.shifted(X)
+        return torch.column_stack([products, row_values.sum(0)])
 
     def weights_product(self, X: Tensor, vector: Tensor, transposed: bool) -> Tensor:
         """With X − shift alone, and on the device."""
@@ -141,7 +149,7 @@ class Design:
         columns = parameters[parameters < self.layout.columns]
         if len(columns) < self.layout.columns:
             chosen = self.on_device(columns)
-            chunks = ((X[rows, chosen], weights[rows]) for X, weights in chunks for rows in _runs(len(X), len(columns)))
+            chunks = ((X[rows, chosen], weights[rows]) for X, weights in chunks for rows in _runs(X, len(columns)))
         shift, scale_ = (
             self.on_device(self.shift[columns]),
             self.on_device(self.layout.join(scale[columns], self.layout.bias(scale))),

@@ -9,28 +9,37 @@ from torch import Tensor
 
 from ..._arrays import Vector, as_tensor, readable
 from ..._checks import check_tensor, refuse
+from ..._transfers import to_device, to_host
 from ...kernels.contract import Labels, target_slack
-from .blocks import SCRATCH_ROWS, RowBlocks
+from .blocks import RowBlocks
 from .collectives import Collectives
 
 
 class _Tally(NamedTuple):
-    weight_sum: float
-    least_weight: float
+    """Of a run of rows. A NaN among them shows in both ends."""
+
+    lowest: float  # label
+    highest: float
     positive: float
+    fractions: float  # 0 if all labels are whole
+    nonzeros: float
     negative: float
+    weight_sum: float
+    least_weight: float = 1.0  # above 0
+    lightest: float = 1.0
 
 
 class Response:
-    """Holds this rank's rows. `count` is collective, and sets the totals over all ranks."""
+    """Holds this rank's rows, on the device. `count` is collective, and sets the totals over all ranks."""
 
     weight_sum: float
     least_weight: float  # above 0
     positive_share: float
     has_one_class: bool
+    has_fractions: bool
 
     def __init__(self, y: Vector, sample_weight: Vector | None, X: RowBlocks, offset: Vector | None = None) -> None:
-        self._device, self._rows = X.device, X.rows
+        self._device, self._rows, self._run = X.device, X.rows, X.scratch_rows
         self._y = _vector("y", y, X)
         self._weight = None if sample_weight is None else _vector("sample_weight", sample_weight, X)
         self._offset = None if offset is None else _vector("offset", offset, X)
@@ -52,7 +61,7 @@ class Response:
             return 0.0, 0.0
         ends = [
             end
-            for shard in ranks.all_gather(lambda: list(map(float, offset.aminmax())) if len(offset) else [])
+            for shard in ranks.all_gather(lambda: torch.stack(offset.aminmax()).tolist() if len(offset) else [])
             for end in shard
         ]
         return min(ends), max(ends)
@@ -70,52 +79,54 @@ class Response:
 
     def count(self, ranks: Collectives, needs_both_classes: bool) -> None:
         """Also settles whether the labels are −1/+1, which no shard can tell alone."""
-        self._is_signed = any(ranks.all_gather(lambda: any(self._y[rows].min().item() == -1 for rows in self.runs())))
-        total = self._add_up(ranks)
-        if not 0 < total.weight_sum < math.inf:
+        shards = ranks.all_gather(self._tallies)
+        self._is_signed = any(tally.lowest == -1 for shard in shards for tally in shard)
+        ranks.all_gather(lambda: self._refuse_faults(shards[ranks.rank]))
+        self._add_up(shards)
+        if not 0 < self.weight_sum < math.inf:
             raise ValueError(
-                f"sample_weight must have a positive, finite sum, but all weights add up to {total.weight_sum:g}"
+                f"sample_weight must have a positive, finite sum, but all weights add up to {self.weight_sum:g}"
             )
         if needs_both_classes and self.has_one_class:
-            label = 1 if total.positive else -1 if self._is_signed else 0
+            label = 1 if self.positive_share else -1 if self._is_signed else 0
             raise ValueError(f"y has only one class, {label}, in the rows that have weight; a fit needs both")
 
     def without(self, rows: Tensor, ranks: Collectives) -> "Response":
         """With weight 0 on the rows that this mask marks."""
-        other, kept = copy.copy(self), ~rows.to(self._y.device)
-        other._weight = kept if self._weight is None else self._weight.to(kept.device) * kept
-        other._add_up(ranks)
+        other, kept = copy.copy(self), ~rows
+        other._weight = kept if self._weight is None else self._weight * kept
+        other._add_up(ranks.all_gather(other._tallies))
         return other
 
     def with_labels(self, y: Tensor, ranks: Collectives) -> "Response":
         """The same weights."""
         other = copy.copy(self)
-        other._y = y.to(self._y.device)
+        other._y = to_device(y, self._device)
         other.count(ranks, needs_both_classes=False)
         return other
 
     def with_labels_of(self, source: "Response", ranks: Collectives) -> "Response":
         other = copy.copy(self)
         other._y, other._is_signed = source._y, source._is_signed
-        other._add_up(ranks)
+        other._add_up(ranks.all_gather(other._tallies))
         return other
 
     def of_rows(self, rows: Tensor, ranks: Collectives) -> "Response":
-        other, rows = copy.copy(self), rows.to(self._y.device)
+        other, rows = copy.copy(self), to_device(rows, self._device)
         other._y, other._rows = self._y[rows], len(rows)
         other._weight, other._offset = (None if each is None else each[rows] for each in (self._weight, self._offset))
-        other._add_up(ranks)
+        other._add_up(ranks.all_gather(other._tallies))
         return other
 
     def labels(self, rows: slice | Tensor) -> Tensor:
-        y = self._y[rows].to(self._device)
+        y = self._y[rows]
         return y > 0 if self._is_signed else y
 
     def weights(self, rows: slice | Tensor) -> Tensor | None:
-        return None if self._weight is None else self._weight[rows].to(self._device)
+        return None if self._weight is None else self._weight[rows]
 
     def offsets(self, rows: slice | Tensor) -> Tensor | None:
-        return None if self._offset is None else self._offset[rows].to(self._device)
+        return None if self._offset is None else self._offset[rows]
 
     def of(self, rows: slice | Tensor) -> Labels:
         return Labels(self.labels(rows), self.weights(rows), None, self.offsets(rows))
@@ -138,44 +149,73 @@ class Response:
         return torch.where(sides == 0, -moves.abs(), moves * sides)
 
     def runs(self) -> list[slice]:
-        return [slice(start, min(start + SCRATCH_ROWS, self._rows)) for start in range(0, self._rows, SCRATCH_ROWS)]
+        return [slice(start, min(start + self._run, self._rows)) for start in range(0, self._rows, self._run)]
 
-    def _add_up(self, ranks: Collectives) -> _Tally:
-        tallies = [tally for shard in ranks.all_gather(lambda: list(map(self._tally, self.runs()))) for tally in shard]
-        weight_sums, least_weights, positives, negatives = zip(*tallies, strict=True)
-        total = _Tally(sum(weight_sums), min(least_weights), sum(positives), sum(negatives))
-        self.weight_sum, self.least_weight = total.weight_sum, total.least_weight
-        self.has_one_class = 0 in (total.positive, total.negative)
-        self.positive_share = total.positive / (total.positive + total.negative or 1)
-        return total
+    def _tallies(self) -> list[_Tally]:
+        """In one wait for a card."""
+        runs = self.runs()
+        found = (each.tolist() for each in to_host(*map(self._measures, runs)))
+        sizes = (rows.stop - rows.start for rows in runs)
+        return [
+            _Tally(*(each if self._weight is not None else [*each, size - each[2], size]))
+            for each, size in zip(found, sizes, strict=True)
+        ]
 
-    def _tally(self, rows: slice) -> _Tally:
-        y, weight = _as_fraction(self._y[rows].to(self._device), self._is_signed, rows.start), self.weights(rows)
+    def _measures(self, rows: slice) -> Tensor:
+        """A tally's fields; without weights, the first five. A label of −1 counts as 0."""
+        labels, weight = self._y[rows], self.weights(rows)
+        y = labels.double()
+        low, high = y.aminmax()
+        fractions = y.frac().abs_().sum() if labels.is_floating_point() else y.new_zeros(())
+        nonzeros = labels.count_nonzero()
+        y = y if labels.dtype == torch.bool else y.clamp(0, 1)
         if weight is None:
-            positive = float(y.sum())
-            return _Tally(len(y), 1, positive, len(y) - positive)
+            return torch.stack([low, high, y.sum(), fractions, nonzeros])
         weight = weight.double()
-        is_valid = (weight >= 0) & (weight < math.inf)
-        refuse("sample_weight", weight, ~is_valid, "be finite and not negative", rows.start)
-        least = weight.where(weight > 0, math.inf).min()
-        return _Tally(*map(float, (weight.sum(), least, weight @ y, weight @ (1 - y))))
+        least, lightest = weight.where(weight > 0, math.inf).min(), weight.min()
+        return torch.stack(
+            [low, high, weight @ y, fractions, nonzeros, weight @ (1 - y), weight.sum(), least, lightest]
+        )
+
+    def _add_up(self, shards: list[list[_Tally]]) -> None:
+        tallies = [tally for shard in shards for tally in shard]
+        positive, negative = sum(each.positive for each in tallies), sum(each.negative for each in tallies)
+        self.weight_sum = sum(each.weight_sum for each in tallies)
+        self.least_weight = min(each.least_weight for each in tallies)
+        self.has_one_class, self.has_fractions = 0 in (positive, negative), any(each.fractions for each in tallies)
+        self.positive_share = positive / (positive + negative or 1)
+
+    def _refuse_faults(self, tallies: list[_Tally]) -> None:
+        """The rows are read again only to name a fault."""
+        slack = target_slack(self._y.dtype, torch.float64)
+        for rows, tally in zip(self.runs(), tallies, strict=True):
+            is_in_range = (-1 if self._is_signed else -slack) <= tally.lowest <= tally.highest <= 1 + slack
+            if self._is_signed and (tally.fractions or tally.nonzeros < rows.stop - rows.start or not is_in_range):
+                y = self._y[rows].double()
+                refuse("y", y, y.abs() != 1, "hold only −1 and +1, since it holds −1", rows.start)
+            elif not is_in_range:
+                y = self._y[rows].double()
+                refuse(
+                    "y",
+                    y,
+                    ~((y >= -slack) & (y <= 1 + slack)),
+                    "be 0/1, bool, −1/+1 or fractions in [0, 1]",
+                    rows.start,
+                )
+            if not (tally.lightest >= 0 and tally.weight_sum < math.inf):
+                weight = self._weight[rows].double()  # type: ignore[index]
+                refuse(
+                    "sample_weight",
+                    weight,
+                    ~((weight >= 0) & (weight < math.inf)),
+                    "be finite and not negative",
+                    rows.start,
+                )
 
 
 def stacked_labels(responses: list[Response]) -> Tensor:
     """(m, k), for responses of the same rows."""
     return torch.stack([response.labels(slice(None)) for response in responses]).T.contiguous()
-
-
-def _as_fraction(labels: Tensor, is_signed: bool, start: int) -> Tensor:
-    y, slack = labels.double(), target_slack(labels.dtype, torch.float64)
-    if is_signed:
-        refuse("y", y, y.abs() != 1, "hold only −1 and +1, since it holds −1", start)
-        return (y + 1) / 2
-    low, high = map(float, y.aminmax())
-    if low >= 0 and high <= 1:
-        return y
-    refuse("y", y, ~((y >= -slack) & (y <= 1 + slack)), "be 0/1, bool, −1/+1 or fractions in [0, 1]", start)
-    return y.clamp(0, 1)
 
 
 def _vector(name: str, given: Vector, X: RowBlocks) -> Tensor:
@@ -186,4 +226,4 @@ def _vector(name: str, given: Vector, X: RowBlocks) -> Tensor:
     if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch has few operations for these
         values = values.double()
     values = readable(values).to_dense().reshape(X.rows)
-    return values.to(X.device) if X.is_resident else values
+    return to_device(values, X.device)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ..._sparse import take_rows
+from ..._transfers import to_device, to_host
+from ...kernels import torch_ops
 from ..curvature.conjugate_gradient import conjugate_gradient
 from ..curvature.factor import Factor
 from ..curvature.hessian import Hessian
@@ -20,6 +22,7 @@ from ..curvature.sample import Chunk, Sample
 from ..curvature.schedule import Curvature
 from ..data.layout import dot
 from ..objective import Objective, Point
+from .dual_point import RowShifts
 
 MAX_T = 0.5  # q keeps half of its distance from 0 and 1, so that rounding cannot bring it inside
 MAX_SHARE_LEFT_OUT = 0.5  # of the Hessian in any direction, by the rows that keep q = ŷ
@@ -141,23 +144,29 @@ def _shift_chunk(
     is_plain = (t.add(reaches, alpha=likely_error) <= MAX_T / 2) & (sizes <= SETTLED_MOVE)
     changes, left_out = omega * moves, 0.0
     sensitivity: np.ndarray | float = 0.0
-    for rows in () if is_plain.all() else (~is_plain).nonzero()[:, 0].split(LEVERAGE_ROWS):
-        leverages, responses = _leverages(objective, factor, take_rows(chunk.X, rows), omega[rows])
-        t[rows] = ratios[rows] * sizes[rows]
-        reaches[rows] *= NORM_RATIO * leverages.sqrt()
-        is_kept = (t[rows] <= MAX_T / 2) & (leverages > NEGLIGIBLE_LEVERAGE)
-        sizes[rows] = sizes[rows].clamp(max=1) * leverages
-        left_out += float(leverages[~is_kept].sum())
-        for values in (t, reaches, ratios, changes):
-            values[rows[~is_kept]] = 0
-        if is_kept.any():
-            felt = np.abs(factor.unwhiten(responses[is_kept.cpu()])) * ratios[rows[is_kept], None].cpu().numpy()
-            sensitivity = np.maximum(sensitivity, NORM_RATIO**2 * felt.max(0))
-    if left_out:
-        change = data.design.transposed_times(chunk.X, changes)
-    divergence = float((changes * moves).mul_(ratios).sum())
-    largest = torch.stack([t, reaches, ratios, sizes]).amax(1).tolist()
-    return _Shifts(*largest, divergence=divergence, left_out=left_out, sensitivity=sensitivity), change  # type: ignore[misc]
+
+    def measures() -> Tensor:
+        divergence = (changes * moves).mul_(ratios).sum()
+        return torch.cat([torch.stack([t, reaches, ratios, sizes]).amax(1), divergence[None]])
+
+    all_plain, change, measured = to_host(is_plain.all(), change, measures())
+    if not all_plain:
+        height = max(LEVERAGE_ROWS, torch_ops.chunk_entries(omega.device) // (32 * data.layout.size))
+        for rows in (~is_plain).nonzero()[:, 0].split(height):
+            leverages, responses = _leverages(objective, factor, take_rows(chunk.X, rows), omega[rows])
+            t[rows] = ratios[rows] * sizes[rows]
+            reaches[rows] *= NORM_RATIO * leverages.sqrt()
+            is_kept = (t[rows] <= MAX_T / 2) & (leverages > NEGLIGIBLE_LEVERAGE)
+            sizes[rows] = sizes[rows].clamp(max=1) * leverages
+            for values in (t, reaches, ratios, changes):
+                values[rows] = values[rows].where(is_kept, 0)
+            kept, leverage, ratio = to_host(is_kept, leverages, ratios[rows])
+            left_out += float(leverage[~kept].sum())
+            if kept.any():
+                felt = np.abs(factor.unwhiten(responses[kept])) * ratio[kept, None]
+                sensitivity = np.maximum(sensitivity, NORM_RATIO**2 * felt.max(0))
+        change, measured = to_host(data.design.transposed_times(chunk.X, changes) if left_out else change, measures())
+    return _Shifts(*measured.tolist(), left_out=left_out, sensitivity=sensitivity), change  # type: ignore[misc]
 
 
 def _leverages(objective: Objective, factor: Factor, X: Tensor, omega: Tensor) -> tuple[Tensor, Tensor]:
@@ -167,9 +176,9 @@ def _leverages(objective: Objective, factor: Factor, X: Tensor, omega: Tensor) -
     leverages = design.times(X, inverse_squares, squared=True).mul_(omega)
     whitened = torch.zeros(len(omega), factor.rank, dtype=factor.dtype, device="cpu")
     if len(rows := (~(leverages <= NEGLIGIBLE_LEVERAGE)).nonzero()[:, 0]):
-        solved = factor.whiten(design.dense_rows(take_rows(X, rows)).cpu())
-        whitened[rows.cpu()] = solved
-        leverages[rows] = solved.double().square().sum(1).to(omega.device) * omega[rows]
+        places, dense = map(torch.from_numpy, to_host(rows, design.dense_rows(take_rows(X, rows))))
+        whitened[places] = solved = factor.whiten(dense)
+        leverages[rows] = to_device(solved.double().square().sum(1), omega.device) * omega[rows]
     return leverages, whitened
 
 
@@ -200,32 +209,19 @@ def _by_conjugate_gradient(objective: Objective, curvature: Curvature, point: Po
         MAX_ITERATIONS, max(curvature.matrix_price(), LEAST_ITERATIONS) if curvature.affords_matrix() else math.inf
     )
     step, residual = np.zeros(layout.size), point.gradient
-    shifts = [torch.zeros_like(chunk.weights) for chunk in hessian.chunks()]
+    shifts = RowShifts(hessian, [(chunk.weights, 1.0) for chunk in hessian.chunks()])
     for _ in range(REFINEMENTS):
         for count, iterate in enumerate(conjugate_gradient(hessian, penalty, curvature.preconditioner.solve, residual)):
             if count >= limit or unexplained(iterate.residual) <= target / 3:
                 break
         curvature.age, limit, correction = curvature.age + count, limit - count, iterate.step
         layout.bias(correction)[...] -= layout.bias(iterate.residual) / bias_curvature
-        change = np.zeros(layout.size)
-        for (_, X, _, omega), t in zip(hessian.chunks(), shifts, strict=True):
-            moves = torch.empty_like(t)
-            change += data.design.normal_product(X, omega, correction, moves)
-            t += moves.masked_fill_(omega == 0, 0)
-        step, residual = step + correction, penalty.add_gradient(correction, data.ranks.all_reduce(change) + residual)
-        mine = [
-            (float(t.abs().max()), float(t.square() @ chunk.weights))
-            for t, chunk in zip(shifts, hessian.chunks(), strict=True)
-        ]
-        largest, divergences = np.array([each for shard in data.ranks.all_gather(lambda: mine) for each in shard]).T  # noqa: B023
-        largest_t = float(largest.max() + abs(layout.bias(residual) / bias_curvature))
+        change, largest_t, divergence = shifts.add(correction)
+        step, residual = step + correction, penalty.add_gradient(correction, change + residual)
+        largest_t += abs(float(layout.bias(residual)) / bias_curvature)
         if not largest_t <= MAX_T:
             return Certificate(math.inf, step)
         if (left_over := unexplained(residual)) <= target / 2 or limit <= 0:
             break
-    length = (
-        math.sqrt(divergences.sum() + 2 * penalty.smooth_value(step))
-        + math.sqrt(2 * left_over)
-        + math.sqrt(2 * rounding)
-    )
+    length = math.sqrt(divergence + 2 * penalty.smooth_value(step)) + math.sqrt(2 * left_over) + math.sqrt(2 * rounding)
     return Certificate(length**2 / (2 * (1 - largest_t)), step, largest_t)

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ... import formula
 from ..._arrays import refuse_other_indexes
-from ...kernels import backend_for
+from ...kernels import backend_for, torch_ops
 from ...kernels.contract import Batch
 from ..curvature.factor import Factor
 from ..curvature.gram import Gram
 from ..curvature.hessian import Hessian
 from ..curvature.sample import Chunk, Sample
 from ..curvature.schedule import MAX_MATRIX_COLUMNS
-from ..data.dataset import CHUNK_ENTRIES, Block, Dataset
+from ..data.dataset import Block, Dataset
 from ..data.groups import group_codes
 from ..data.response import Response
 from ..objective import Objective, Point
@@ -77,12 +77,12 @@ def _checked_factor(optimum: Optimum) -> Factor:
     def curvatures(chunk: Chunk) -> Tensor:
         logits = data.logits(chunk, optimum.point.theta)
         batch = Batch(logits, data.response.labels(chunk.rows), chunk.shares)
-        costs[repr(chunk.rows)] = float(backend_for(logits).elementwise(batch, 1.0, None, None))
+        costs[repr(chunk.rows)] = backend_for(logits).elementwise(batch, 1.0, None, None)
         return formula.curvature(logits.abs_().neg_().exp_())
 
     gram = Gram(Hessian(Sample(data), curvatures), optimum.free)
     if not math.isclose(
-        data.ranks.all_reduce(np.array([sum(costs.values())], float))[0], optimum.point.cost, rel_tol=1e-11
+        data.ranks.all_reduce(np.array([float(sum(costs.values()))]))[0], optimum.point.cost, rel_tol=1e-11
     ):
         raise ValueError("X, y or sample_weight was changed after the fit; standard errors need them as they were")
     return gram.factor(Penalty())
@@ -100,7 +100,7 @@ def _by_row(optimum: Optimum, bread: Tensor) -> tuple[np.ndarray, int]:
     """The sandwich's diagonal, and the count of rows."""
     data, theta = optimum.objective.data, optimum.point.theta
     meat = Hessian(Sample(data), lambda chunk: _scores(data, chunk, theta).square_().div_(chunk.shares).nan_to_num_(0))
-    counted = sum(int(optimum.all_rows.shares(rows).count_nonzero()) for rows in optimum.all_rows.runs())
+    counted = int(sum(optimum.all_rows.shares(rows).count_nonzero() for rows in optimum.all_rows.runs()))
     halves = Gram(meat, optimum.free).factor(Penalty()).half_times(bread)
     return halves.square().sum(0).numpy(), int(data.ranks.all_reduce(np.array([counted]))[0])
 
@@ -114,12 +114,16 @@ def _by_cluster(optimum: Optimum, bread: Tensor, clusters: Any) -> tuple[np.ndar
     if count < 2:
         raise ValueError("clusters must hold at least two clusters")
     order, variances, step = np.argsort(codes, kind="stable"), np.zeros(size), SCORE_ENTRIES // size
+    height = torch_ops.chunk_entries(data.X.device) // (2 * size) + 1
     edges = np.searchsorted(codes[order], np.arange(0, count + step, step))
     for first, start, stop in zip(range(0, count, step), edges, edges[1:], strict=False):
         sums = torch.zeros(min(step, count - first), size, dtype=torch.float64, device=data.X.device)
-        for rows in torch.from_numpy(order[start:stop]).split(CHUNK_ENTRIES // size + 1) if stop > start else ():
+        members, places = (
+            data.design.on_device(each).split(height) for each in (order[start:stop], codes[order[start:stop]] - first)
+        )
+        for rows, clusters_of_rows in zip(members, places, strict=True) if stop > start else ():
             block = Block(rows, data.X.take(rows))
             terms = data.design.dense_rows(block.X).mul_(_scores(data, block, theta)[:, None])
-            sums.index_add_(0, data.design.on_device(codes[rows.numpy()] - first), terms)
+            sums.index_add_(0, clusters_of_rows, terms)
         variances += (torch.from_numpy(data.ranks.all_reduce(sums.cpu().numpy())) @ bread).square().sum(0).numpy()
     return variances, count

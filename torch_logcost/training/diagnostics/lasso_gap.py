@@ -1,9 +1,9 @@
 """The lasso's duality gap, at the dual point that a proximal Newton step suggests. docs/mathematics.md derives it."""
 
 import math
+from typing import Any
 
 import numpy as np
-import torch
 
 from ..curvature.preconditioners import EPSILON
 from ..curvature.proximal import Proximal
@@ -11,6 +11,7 @@ from ..curvature.schedule import Curvature
 from ..data.layout import dot
 from ..objective import Objective, Point
 from .certificate import BACKWARD_ERROR, MAX_FLOOR, MAX_SWAMPING, MAX_T, Certificate
+from .dual_point import RowShifts
 
 REFINEMENTS = 5
 SEEN = 1e-6  # rounding in a gradient that is this far under its threshold hides nothing
@@ -20,26 +21,20 @@ MAX_RATIO = 1e3  # by which a row may curve more in the model than it does now
 def certify_lasso(objective: Objective, curvature: Curvature, point: Point, target: float) -> Certificate:
     """The model's rows move as in the smooth proof. Each round solves for what the one before left."""
     (data, penalty), theta, model = objective, point.theta, curvature.preconditioner
-    chunks, moved = [], []
+    rows: list[Any] = []
     for chunk in model.hessian.chunks():
         curvatures = data.curvatures(chunk, theta).mul_(chunk.shares)
         omega = chunk.weights.minimum(curvatures * (MAX_RATIO * model.looseness))
-        chunks.append((omega, (omega / curvatures).nan_to_num_(0)))
-        moved.append(torch.zeros_like(omega))
+        rows.append((omega, (omega / curvatures).nan_to_num_(0)))
+    shifts = RowShifts(model.hessian, rows)
     step, residual, best = np.zeros_like(theta), point.gradient, Certificate(math.inf)
     for _ in range(REFINEMENTS):
         correction = model.step(theta + step, residual, exactly=True)
-        change, mine = np.zeros_like(theta), [(0.0, 0.0)]
-        for chunk, (omega, ratios), moves in zip(model.hessian.chunks(), chunks, moved, strict=True):
-            more = torch.empty_like(moves)
-            change += data.design.normal_product(chunk.X, omega, correction, more)
-            t = moves.add_(more.masked_fill_(omega == 0, 0)) * ratios
-            mine.append((float(t.abs().max()), float(t.mul_(moves) @ omega)))
-        step, residual = step + correction, penalty.add_gradient(correction, data.ranks.all_reduce(change) + residual)
-        largest, divergences = np.array([each for shard in data.ranks.all_gather(lambda: mine) for each in shard]).T  # noqa: B023
-        if not largest.max() <= MAX_T:
+        change, largest_t, divergence = shifts.add(correction)
+        step, residual = step + correction, penalty.add_gradient(correction, change + residual)
+        if not largest_t <= MAX_T:
             return Certificate(math.inf, step)
-        length = math.sqrt(divergences.sum() / (1 - largest.max()) + 2 * penalty.smooth_value(step))
+        length = math.sqrt(divergence / (1 - largest_t) + 2 * penalty.smooth_value(step))
         gap = _gap(objective, model, point, residual, length, 0.0)
         if gap > target:  # then the proof is for an X within rounding of ours
             floor = np.minimum(BACKWARD_ERROR * np.sqrt(data.mean_square), MAX_FLOOR * data.typical_size)

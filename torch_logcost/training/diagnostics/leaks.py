@@ -2,8 +2,10 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..._sparse import map_entries
+from ..._transfers import Sums, appended, stacked
 from ...kernels import backend_for
 from ..data.dataset import CHUNK_ENTRIES, Dataset
 from .separation import Separation
@@ -21,21 +23,20 @@ def leaking_columns(data: Dataset, separations: list[Separation], columns: np.nd
     """Those of the separating columns whose separated rows are too many for chance, and are events or a large share."""
     total = observations(data)
     separated = torch.stack([found.rows for found in separations]).any(0).nonzero()[:, 0]
-    counts = np.zeros((2, data.layout.size))  # of the separated rows with an entry in each column, for each class
-    for rows in separated.split(data.X.rows_holding(CHUNK_ENTRIES)) if len(separated) else ():
+
+    def sums(rows: Tensor) -> Sums:
+        """Of these rows with an entry in each column, for each class."""
         entries, sides = (
             map_entries(data.X.take(rows), lambda values: (values != 0).double()),
             data.response.sides(rows),
         )
-        for label, members in enumerate(((sides < 0).double(), (sides > 0).double())):
-            sums = (
-                backend_for(entries)
-                .product(entries, None, members.mul_(data.response.shares(rows) * total), False, True)
-                .cpu()
-                .numpy()
-            )
-            counts[label] += data.layout.join(sums, float(members.sum()))
-    counts = data.ranks.all_reduce(counts)
+        members = [(sides * side > 0) * (data.response.shares(rows) * total) for side in (-1, 1)]
+        return stacked(
+            [appended(backend_for(entries).product(entries, None, each, False, True), each.sum()) for each in members]
+        )
+
+    parts = separated.split(data.X.chunk_rows(CHUNK_ENTRIES)) if len(separated) else ()
+    counts = data.add_up(map(sums, parts), (2, data.layout.size))
     # A column with no entry there, as when the baseline level has one class, answers for all of those rows.
     counts = np.where(counts[:, columns].any(0), counts[:, columns], data.layout.bias(counts)[:, None])
     shares = np.array([[1 - data.response.positive_share], [data.response.positive_share]]).clip(1e-300)

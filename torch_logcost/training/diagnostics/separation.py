@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._sparse import map_entries, take_rows
+from ..._transfers import Sums, appended, stacked
 from ...kernels import backend_for
 from ..data.dataset import Block, Dataset
 from .rank import CANCELS, null_projector, null_space, relative_moves, without_noise
@@ -39,14 +40,15 @@ def checked(data: Dataset, direction: np.ndarray) -> Separation | None:
     """The proof: no row loses by this direction, beyond rounding in its own terms, and some clearly gain."""
     if not (np.isfinite(direction).all() and direction.any()):
         return None
-    rows, counts = torch.zeros(data.X.rows, dtype=torch.bool, device=data.X.device), np.zeros(3)
-    relative = relative_moves(data, direction)
-    for block in data.blocks():
+    rows, relative = torch.zeros(data.X.rows, dtype=torch.bool, device=data.X.device), relative_moves(data, direction)
+
+    def counts(block: Block) -> Tensor:
         counted = data.response.shares(block.rows) > 0
         gains = data.response.gains(block.rows, relative(block).mul_(counted))
         rows[block.rows] = gains > CANCELS
-        counts += [int(each.sum()) for each in (gains < -CANCELS, gains > CLEAR_MARGIN, counted & (gains <= CANCELS))]
-    losing, gaining, tied = data.ranks.all_reduce(counts)
+        return torch.stack([gains < -CANCELS, gains > CLEAR_MARGIN, counted & (gains <= CANCELS)]).any(1).double()
+
+    losing, gaining, tied = data.add_up(map(counts, data.blocks()), 3)
     return Separation(direction, rows, not tied) if gaining and not losing else None
 
 
@@ -54,12 +56,12 @@ def by_single_columns(data: Dataset) -> Separation | None:
     """From the columns whose entries all agree in sign with their rows' labels, or all disagree."""
     layout = data.layout
 
-    def sign_sums(block: Block) -> np.ndarray:
+    def sign_sums(block: Block) -> Sums:
         signs = map_entries(block.X, lambda entries: entries.double().sign())
         counted, product = (data.response.shares(block.rows) > 0).double(), backend_for(signs).product
         sides = data.response.sides(block.rows) * counted
-        return np.stack([
-            layout.join(product(signs, None, values, squared, True).cpu().numpy(), float(values.sum()))
+        return stacked([
+            appended(product(signs, None, values, squared, True), values.sum())
             for values, squared in ((sides, False), (counted, True))
         ])  # fmt: skip
 

@@ -1,11 +1,12 @@
 """How far to go along a direction (Nocedal and Wright, Numerical Optimization, chapter 3)."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ..data.layout import dot
-from ..objective import COST_NOISE, Point
+from ..objective import Point
 
 MAX_TRIALS = 40
 ARMIJO = 1e-4
@@ -31,7 +32,7 @@ def line_search(
         slope, rise = dot(point.gradient, direction), point.cost - start.cost
         if best is not None and not (slope <= 0 or point.cost < best.cost):
             break
-        if _is_lower(rise / start.cost, slope / start.cost, start_slope / start.cost, length):
+        if is_lower(rise / start.cost, slope / start.cost, start_slope / start.cost, length, point.noise):
             best = point
             if slope >= wolfe * start_slope or shortened:
                 break
@@ -44,9 +45,12 @@ def line_search(
     return None if best is None or np.array_equal(best.theta, start.theta) else best
 
 
-def _is_lower(rise: float, slope: float, start_slope: float, length: float) -> bool:
-    """Near the minimum, changes in J drown in rounding long before its slope does, so there the slope decides."""
+def is_lower(rise: Any, slope: Any, start_slope: Any, length: float, noise: float) -> Any:
+    """Near the minimum, changes in J drown in rounding long before its slope does, so there the slope decides.
+
+    All are shares of the cost: numbers, or arrays with one for each label.
+    """
     armijo = rise <= ARMIJO * length * start_slope
-    still_falling = slope <= 0 and rise <= WORST_COST_NOISE  # J is convex, so it fell all the way
-    approximate_wolfe = rise <= COST_NOISE and slope <= max(-0.8 * start_slope, SLOPE_NOISE)  # Hager and Zhang, 2005
-    return armijo or still_falling or approximate_wolfe
+    still_falling = (slope <= 0) & (rise <= WORST_COST_NOISE)  # J is convex, so it fell all the way
+    is_flat_enough = (slope <= -0.8 * start_slope) | (slope <= SLOPE_NOISE)
+    return armijo | still_falling | ((rise <= noise) & is_flat_enough)  # approximate Wolfe (Hager and Zhang, 2005)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 import numpy as np
+import torch
 
 from ..curvature.schedule import Curvature
 from ..objective import Objective, Point
@@ -14,6 +15,7 @@ class StepRule(ABC):
 
     patience: float = 3  # idle steps that show it to be stuck
     is_adaptive = True  # False where the user has asked for these very steps
+    dtype = torch.float64  # of its passes
 
     def __init__(self, objective: Objective, curvature: Curvature) -> None:
         self.objective, self.curvature = objective, curvature
@@ -31,4 +33,4 @@ class StepRule(ABC):
 
     def evaluate(self, theta: np.ndarray) -> Point:
         self.curvature.age += 1
-        return self.objective.evaluate(theta)
+        return self.objective.evaluate(theta, self.dtype)

@@ -21,6 +21,7 @@ def suits(objective: Objective, settings: Settings) -> bool:
     (data, penalty), share = objective, objective.data.response.positive_share
     events = _share(objective) * data.rows * min(share, 1 - share)
     is_tall = data.entries >= LEAST_ENTRIES and events >= EVENTS_PER_COLUMN * data.layout.size
+    is_tall = is_tall and data.X.device.type == "cpu"  # a card is bound by its waits, of which this adds ten
     return is_tall and penalty.is_smooth and settings.solver == "auto" and settings.max_iter > STEPS
 
 

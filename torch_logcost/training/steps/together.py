@@ -14,16 +14,15 @@ from torch import Tensor
 from ..curvature.schedule import Curvature
 from ..data.dataset import Dataset
 from ..data.response import Response, stacked_labels
-from ..objective import COST_NOISE, Point
+from ..objective import COST_NOISE, FLOAT32_COST_NOISE, FLOAT32_GAP, Point
 from ..penalties import Penalty
 from ..solver import MARGIN, Settings
 from .lbfgs import MEMORY
-from .line_search import ARMIJO
+from .line_search import is_lower
 
 LEAST_LABELS = 7  # at 20,000 × 384, six labels took as long together as one by one
 EIGEN_ROWS = 0.25  # the decomposition takes as long as a label's fit to this many rows for each column squared
 MAX_STEPS, MAX_UNPENALISED_STEPS = 150, 30  # by then a label's own Hessian does better; it may also be separated
-ROUGH_GAP, ROUGH_NOISE = 1e-12, 1e-6  # as shares of the cost: how far float32 gets, and its rounding
 LEAST_EIGENVALUE = 1e-6  # on a unit diagonal; the Gram matrix is in float32
 SHORTENING, LEAST_LENGTH = 0.25, 1e-4
 
@@ -66,7 +65,7 @@ class Together:
         basis = self._bases[key] = self._bases.get(key) or self._diagonalise(penalty)
         descent = _Descent(self._data, responses, thetas, penalty, basis, settings.tol)
         steps = min(settings.max_iter, MAX_STEPS if penalty.guarantees_minimum else MAX_UNPENALISED_STEPS)
-        if self._data.X.device.type == "cpu":  # a GPU might use TF32
+        if self._data.fast_dtype == torch.float32:
             steps = descent.run(torch.float32, steps, report)
         descent.run(torch.float64, steps, report)
         is_useful = descent.is_done(0.0) | penalty.guarantees_minimum
@@ -115,7 +114,7 @@ class _Descent:
 
     def run(self, dtype: torch.dtype, steps: int, report: Callable[[float], object]) -> int:
         """Until each label is as near as this precision can bring it. Gives the steps that are left."""
-        floor, noise = (ROUGH_GAP, ROUGH_NOISE) if dtype == torch.float32 else (0.0, COST_NOISE)
+        floor, noise = (FLOAT32_GAP, FLOAT32_COST_NOISE) if dtype == torch.float32 else (0.0, COST_NOISE)
         broadcast, lengths = self._data.ranks.broadcast, np.ones(len(self.thetas))
         self.costs, self.gradients = self._evaluate(np.arange(len(self.thetas)), self.thetas, dtype)
         while steps and len(active := np.flatnonzero(broadcast(1 * (~self.is_done(floor) & (lengths > LEAST_LENGTH))))):
@@ -124,14 +123,13 @@ class _Descent:
             moves = broadcast((step @ self._basis.vectors).numpy()[active])
             costs, gradients = self._evaluate(active, self.thetas[active] + moves, dtype)
             start_slopes, slopes = (np.einsum("kj,kj->k", each, moves) for each in (self.gradients[active], gradients))
-            rises = costs - self.costs[active]
-            is_lower = (rises <= ARMIJO * start_slopes) | ((rises <= noise * costs) & (slopes <= -0.8 * start_slopes))
-            is_lower &= start_slopes < 0
-            for label in (moved := active[is_lower]):
+            before = self.costs[active]
+            fell = is_lower(costs / before - 1, slopes / before, start_slopes / before, 1, noise) & (start_slopes < 0)
+            for label in (moved := active[fell]):
                 self.histories[label].append(float(self.costs[label]))
-            self.thetas[moved] += moves[is_lower]
-            self.costs[moved], self.gradients[moved] = costs[is_lower], gradients[is_lower]
-            lengths[active] = np.where(is_lower, 1, SHORTENING * lengths[active])
+            self.thetas[moved] += moves[fell]
+            self.costs[moved], self.gradients[moved] = costs[fell], gradients[fell]
+            lengths[active] = np.where(fell, 1, SHORTENING * lengths[active])
             self._learn(step, self._in_basis(self.gradients) - gradient)
             report(float(self.costs.mean()))
             steps -= 1
