@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from benchmarks import accuracy, card, costs, fits, frames, heads, processes, robustness, selection, timing
+from benchmarks import accuracy, card, costs, fits, frames, heads, processes, robustness, selection, survey, timing
 
 SECTIONS = {
     "accuracy": accuracy.ulps,
@@ -30,6 +30,7 @@ SECTIONS = {
     "lasso": selection.lasso,
     "cv": selection.cross_validation,
     "firth": selection.firth,
+    "survey": survey.everything_else,
     "frame": frames.categories,
     "estimator": frames.estimator,
     "command": processes.command,
@@ -80,6 +81,7 @@ def main() -> None:
             "adelie",
             "skglm",
             "firthmodels",
+            "statsmodels",
         )
         if name in installed
     ]

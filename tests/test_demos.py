@@ -36,4 +36,4 @@ def test_the_unit_is_a_network_that_needs_a_hidden_layer_for_xor(findings):
 def test_learnt_features_beat_pixels(findings):
     found = findings("network")
     assert found["network"][0] > 0.95
-    assert found["probe on frozen features"][0] > found["probe on pixels"][0] + 0.01
+    assert 1 - found["probe on frozen features"][0] < 0.8 * (1 - found["probe on pixels"][0])

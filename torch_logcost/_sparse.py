@@ -115,7 +115,8 @@ def without_junk(matrix: Tensor, ignored: Tensor, keeps_finite: bool = False) ->
     is_dense = matrix.layout == torch.strided
     marks = ignored[:, None] if is_dense else for_each_entry(matrix, ignored)
     return map_entries(
-        matrix, lambda values: values.masked_fill(marks & ~values.isfinite() if keeps_finite else marks, 0)
+        matrix,
+        lambda values: torch.where(marks & ~values.isfinite() if keeps_finite else marks, values.new_zeros(()), values),
     )
 
 
@@ -150,10 +151,15 @@ def row_range(matrix: Tensor, start: int, stop: int) -> Tensor:
     return csr(starts - starts[0], matrix.col_indices()[entries], matrix.values()[entries], shape)
 
 
+def _rows_of(values: Tensor, rows: Tensor) -> Tensor:
+    """`index_select` is the faster, but lacks the wider unsigned types."""
+    return values.index_select(0, rows) if values.dtype.is_signed or values.itemsize == 1 else values[rows]
+
+
 def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
     """matrix[rows], which torch does not offer for CSR."""
     if matrix.layout == torch.strided:
-        return matrix.index_select(0, rows) if matrix.stride(1) == 1 else matrix[rows]
+        return _rows_of(matrix, rows) if matrix.stride(1) == 1 else matrix[rows]
     starts, stops = (matrix.crow_indices().index_select(0, each).long() for each in (rows, rows + 1))
     new_starts = torch.nn.functional.pad((stops - starts).cumsum(0), (1, 0))
     jumps, counts = starts - new_starts[:-1], stops - starts
@@ -162,5 +168,5 @@ def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
     else:
         entries = torch.repeat_interleave(jumps, counts)
         entries += torch.arange(len(entries), device=rows.device)
-    columns, values = (part.index_select(0, entries) for part in (matrix.col_indices(), matrix.values()))
+    columns, values = (_rows_of(part, entries) for part in (matrix.col_indices(), matrix.values()))
     return csr(new_starts.to(columns.dtype), columns, values, (len(rows), matrix.shape[1]))

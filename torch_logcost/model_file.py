@@ -104,7 +104,11 @@ def _schema(metadata: dict[str, str]) -> Schema:
 def save_model(result: "FitResult", path: str | Path) -> None:
     """Saves a fit for `load_model` and `torch-logcost predict`. A file that is there is replaced whole, or not at all.
 
-    A fit to a data frame keeps its columns' names and levels. A fit to a matrix takes columns by position.
+    Args:
+        result: from `fit`. A fit to a data frame keeps its columns' names and levels; one to a matrix, their positions.
+        path: the file to write.
+
+    >>> save_model(fit([[1], [2], [3], [4]], [0, 1, 0, 1]), "model.safetensors")
     """
     if not hasattr(result, "unit"):
         raise TypeError(f"save_model takes the result of fit, and then a path, but was given a {type(result).__name__}")
@@ -113,7 +117,18 @@ def save_model(result: "FitResult", path: str | Path) -> None:
 
 
 def load_model(path: str | Path) -> "LogisticUnit":
-    """The unit that `save_model` or `torch-logcost train --out` saved. It takes raw data frames."""
+    """Opens a model file of this release or any earlier one.
+
+    Args:
+        path: what `save_model` or `torch-logcost train --out` wrote.
+
+    Returns:
+        The unit, in float64. It takes raw data frames.
+
+    >>> save_model(fit([[1], [2], [3], [4]], [0, 1, 0, 1]), "model.safetensors")
+    >>> load_model("model.safetensors").predict([[4]])
+    tensor([1.], dtype=torch.float64)
+    """
     import torch  # here, because `torch-logcost predict` does without it
 
     from .modules import LogisticUnit

@@ -36,10 +36,20 @@ def _cost_of_logits(logits: Tensor, y: Any, **options: Any) -> Tensor:
 class LogisticUnit(nn.Module):
     """z = w·x + b, and ŷ = σ(z): a neural network with no hidden layer.
 
-    One unit has a weight of shape (in_features,) and a scalar bias, and gives logits of shape (...,).
-    With `out_features=k` it gives (..., k), and has `nn.Linear`'s `state_dict` and initial values.
-    X may be a tensor, a NumPy array or a sparse matrix. A unit that was fitted to a data frame, or loaded,
-    also takes a frame by its columns' names, and has `feature_names` and `positive_class`.
+    A unit that was fitted to a data frame, or loaded, also takes a frame by its columns' names, and has
+    `feature_names` and `positive_class`.
+
+    Args:
+        in_features: n, the size of x.
+        out_features: k, for k labels; the `state_dict` and initial values are then `nn.Linear`'s. Without it there is
+            one label, a weight of shape (n,) and a scalar bias.
+        bias: whether there is a b.
+        device, dtype: of the parameters.
+
+    >>> unit, X = LogisticUnit(3), torch.randn(5, 3)
+    >>> unit(X).shape
+    torch.Size([5])
+    >>> unit.cost(X, torch.tensor([1, 0, 0, 1, 1])).backward()
     """
 
     schema: Schema | None = None
@@ -61,7 +71,15 @@ class LogisticUnit(nn.Module):
 
     @classmethod
     def from_parameters(cls, weight: Tensor, bias: Tensor | None = None) -> "LogisticUnit":
-        """A unit that holds these values. It draws no random numbers."""
+        """Makes a unit without drawing random numbers.
+
+        Args:
+            weight: (n,), or (k, n) for k labels.
+            bias: () or (k,), or None for no bias.
+
+        Returns:
+            A unit whose parameters share these tensors' memory.
+        """
         unit = cls.__new__(cls)
         nn.Module.__init__(unit)
         unit.in_features, unit.out_features = weight.shape[-1], len(weight) if weight.dim() == 2 else None
@@ -86,10 +104,18 @@ class LogisticUnit(nn.Module):
         mask: Vector | None = None,
         reduction: str = "mean",
     ) -> Tensor:
-        """The logits; or, given y, `cost`, for wrappers such as DDP and FSDP that see only `forward`."""
+        """The logits; or, given y, the cost, for wrappers such as DDP and FSDP that see only `forward`.
+
+        Args:
+            X: (..., n): a tensor, a NumPy array, a sparse matrix or a data frame.
+            y, sample_weight, pos_weight, mask, reduction: as for `cost`.
+
+        Returns:
+            Logits of shape (...,), or (..., k); or what `cost` gives.
+        """
         offset = self._offset(X, is_needed=y is not None)
         if self.schema is not None or not isinstance(X, Tensor):
-            X, y = self._encoded(X, y, sample_weight)
+            X, y, sample_weight = self._encoded(X, y, sample_weight)
         options = {"sample_weight": sample_weight, "pos_weight": pos_weight, "mask": mask, "reduction": reduction}
         if offset is None:
             return _logits_or_cost(X, y, self.weight, self.bias, **options)
@@ -107,19 +133,45 @@ class LogisticUnit(nn.Module):
         mask: Vector | None = None,
         reduction: str = "mean",
     ) -> Tensor:
-        """J, the mean loss: `logistic_cost` with this unit's parameters."""
+        """`logistic_cost` with this unit's parameters, which never holds all the logits.
+
+        Args:
+            X: as for `forward`.
+            y: targets in [0, 1], in the logits' shape; for k labels also a sparse matrix or `LabelIds`.
+            sample_weight: (...,), not negative; how much each row counts.
+            pos_weight: a number, or broadcast to the logits; multiplies the positive side of each loss.
+            mask: bool or integer, broadcast to the logits. Where it is 0 an element counts nowhere.
+            reduction: "mean" or "sum".
+
+        Returns:
+            J, a scalar.
+        """
         if y is None:
             raise TypeError("y must hold the labels, but is None")
         return LogisticUnit.forward(self, X, y, sample_weight, pos_weight, mask, reduction)
 
     def predict_proba(self, X: Matrix) -> Tensor:
-        """σ of the logits. It carries a gradient only if X is a tensor, so other results go straight into NumPy."""
+        """ŷ = σ(z).
+
+        Args:
+            X: as for `forward`.
+
+        Returns:
+            The probabilities, with a gradient only if X is a tensor, so that other results go straight into NumPy.
+        """
         self._offset(X, is_needed=True)
         logits = self(X)
         return torch.sigmoid(logits if isinstance(X, Tensor) else logits.detach())
 
     def predict(self, X: Matrix) -> Tensor:
-        """1 where the probability is over a half, else 0, in the logits' dtype. NaN stays NaN."""
+        """The likelier class.
+
+        Args:
+            X: as for `forward`.
+
+        Returns:
+            1 where the probability is over a half, else 0, in the logits' dtype. NaN stays NaN.
+        """
         self._offset(X, is_needed=True)
         with torch.no_grad():
             logits = self(X)
@@ -139,28 +191,42 @@ class LogisticUnit(nn.Module):
             raise ValueError("this unit was fitted with an offset, which this X lacks; its logits are unit(X) + offset")
         return None
 
-    def _encoded(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any]:
-        """A frame's columns and the classes' names as the numbers that the unit was fitted to."""
+    def _encoded(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        """A frame's columns and the classes' names as the numbers that the unit was fitted to, on its device."""
         if isinstance(X, torch.fx.Proxy):
-            return X, y
+            return X, y, sample_weight
         if not isinstance(X, Tensor):
             refuse_other_indexes(X=X, y=y, sample_weight=sample_weight)
         if self.schema is not None and self.out_features is None and not isinstance(y, Tensor | LabelIds | None):
             from .tabular.frames import apply_classes
 
-            y = as_tensor("y", apply_classes(y, self.schema.classes, is_frame(X))).to(self.weight.device)
+            y = apply_classes(y, self.schema.classes, is_frame(X))
         if self.schema is not None and is_frame(X):
             from .tabular.frames import apply_encoder
 
-            X = as_tensor("X", apply_encoder(X, self.schema)).to(self.weight.device)
-        return X, y
+            X = apply_encoder(X, self.schema)
+        X, y, sample_weight = (
+            each if isinstance(each, Tensor | LabelIds | None) else as_tensor(name, each).to(self.weight.device)
+            for name, each in (("X", X), ("y", y), ("sample_weight", sample_weight))
+        )
+        return X, y, sample_weight
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
 class BCECostLoss(nn.BCEWithLogitsLoss):
-    """`nn.BCEWithLogitsLoss` on `bce_cost`, which describes the options."""
+    """`nn.BCEWithLogitsLoss`, computed by `bce_cost`.
+
+    Args:
+        weight: multiplies each loss; broadcast to the input's shape.
+        reduction: "mean" over the unmasked elements, "sum" or "none".
+        pos_weight: multiplies the positive side of each loss; a number, or broadcast like `weight`.
+        label_smoothing: s, which turns each target y into y·(1 − s) + s / 2.
+
+    >>> BCECostLoss(pos_weight=2.0)(torch.zeros(2), torch.tensor([1, 0]))
+    tensor(1.0397)
+    """
 
     weight: Tensor | None
     pos_weight: Tensor | float | None  # type: ignore[assignment]
@@ -182,6 +248,16 @@ class BCECostLoss(nn.BCEWithLogitsLoss):
             setattr(self, name, value)
 
     def forward(self, input: Tensor, target: Tensor | float, mask: Tensor | None = None) -> Tensor:
+        """`bce_cost` with this module's options.
+
+        Args:
+            input: logits of any shape.
+            target: a number, or the same shape; in [0, 1].
+            mask: bool or integer, broadcast to the input's shape. Where it is 0 an element counts nowhere.
+
+        Returns:
+            The losses, or their sum or mean.
+        """
         return bce_cost(
             input,
             target,

@@ -32,6 +32,9 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         class_weight: a dict from class to weight, or "balanced". It multiplies `sample_weight`.
 
     After `fit` it has `classes_`, `coef_` of shape (1, n), `intercept_` and `n_iter_` of shape (1,), and `status_`.
+
+    >>> LogisticRegression(C=10).fit([[1], [2], [3], [4]], ["no", "no", "yes", "yes"]).predict([[5]]).tolist()
+    ['yes']
     """
 
     classes_: np.ndarray
@@ -53,6 +56,16 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Minimises the cost, or warns.
+
+        Args:
+            X: (m, n), dense or sparse.
+            y: (m,), of two classes.
+            sample_weight: (m,), not negative.
+
+        Returns:
+            This estimator.
+        """
         if not (isinstance(self.C, Real) and self.C > 0):
             raise ValueError(f"C must be above 0, but is {self.C!r}")
         if not (isinstance(self.l1_ratio, Real) and 0 <= self.l1_ratio <= 1):
@@ -98,18 +111,49 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         return weight if sample_weight is None else weight * sample_weight
 
     def decision_function(self, X: Matrix) -> np.ndarray:
-        """The logit of `classes_[1]`, for each row."""
+        """w·x + b.
+
+        Args:
+            X: (m, n), dense or sparse.
+
+        Returns:
+            The logit of `classes_[1]`, for each row.
+        """
         check_is_fitted(self)
         return validate_data(self, X, reset=False, **_MATRIX) @ self.coef_[0] + self.intercept_[0]
 
     def predict(self, X: Matrix) -> np.ndarray:
+        """The likelier class.
+
+        Args:
+            X: (m, n), dense or sparse.
+
+        Returns:
+            One of `classes_` for each row.
+        """
         is_positive = self.decision_function(X) > 0
         return self.classes_[is_positive.view(np.uint8)]
 
     def predict_proba(self, X: Matrix) -> np.ndarray:
+        """Both classes' probabilities.
+
+        Args:
+            X: (m, n), dense or sparse.
+
+        Returns:
+            (m, 2), in the order of `classes_`.
+        """
         return expit(self._both_logits(X))
 
     def predict_log_proba(self, X: Matrix) -> np.ndarray:
+        """The logarithms of `predict_proba`, exact in both tails.
+
+        Args:
+            X: (m, n), dense or sparse.
+
+        Returns:
+            (m, 2), in the order of `classes_`.
+        """
         return log_expit(self._both_logits(X))
 
     def _both_logits(self, X: Matrix) -> np.ndarray:

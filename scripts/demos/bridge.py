@@ -48,8 +48,11 @@ for (name, model), plane in zip(models.items(), maps, strict=True):
     print(f"{name}: accuracy {accuracy:.3f} on XOR")
     plane.contourf(axis, axis, logits, [-1e9, 0, 1e9], colors=["tab:blue", "tab:red"], alpha=0.2)
     plane.contour(axis, axis, logits, [0], colors="black")
-    plane.scatter(*X.cpu().T, c=y.cpu(), cmap="coolwarm", s=12)
+    for label, colour in enumerate(("tab:blue", "tab:red")):
+        plane.scatter(*X[y == label].cpu().T, color=colour, s=12, label=f"y = {label}")
+        plane.fill([], [], color=colour, alpha=0.2, label=f"predicts {label}")
     plane.set(title=f"XOR, {name}: {accuracy:.0%} right", xlabel="x₁", ylabel="x₂")
+figure.legend(*plane.get_legend_handles_labels(), loc="outside lower right", ncols=4)
 
 figure.savefig(picture)
 print(f"Saved {picture}.")

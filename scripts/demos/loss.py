@@ -2,12 +2,15 @@
 
 import torch
 import torch.nn.functional as F
-from lesson import options, panels
+from lesson import options
+from matplotlib.figure import Figure
 
 from torch_logcost import bce_cost, log_loss
 
 device, picture = options(__doc__, "loss.png")
-figure, (curves, errors) = panels(2)
+figure = Figure(figsize=(9.6, 4), dpi=100, layout="constrained")
+curves, errors = figure.subfigures(1, 2)
+curves = curves.subplots()
 
 # A confident wrong prediction costs without bound; a confident right one costs almost nothing.
 probability = torch.linspace(0.005, 0.995, 199)
@@ -24,13 +27,16 @@ ways = {
     "torch's loss": F.binary_cross_entropy_with_logits(z, y, reduction="none"),
     "bce_cost": bce_cost(z, y, reduction="none"),
 }
-for (name, losses), colour, size in zip(ways.items(), ("0.65", "tab:red", "tab:green"), (22, 4, 4), strict=True):
+strips = errors.subplots(len(ways), sharex=True, sharey=True)
+for (name, losses), colour, strip in zip(ways.items(), ("0.4", "tab:red", "tab:green"), strips, strict=True):
     error = ((losses - truth) / truth).abs()
     print(f"{name}: largest relative error {error.max():.1e}")
-    errors.scatter(z.cpu(), error.clamp(1e-9, 10).cpu(), s=size, color=colour, label=name)
-errors.set(title="Relative error in float32, y = 0", xlabel="logit z", yscale="log")
-errors.set_yticks([1e-9, 1e-7, 1e-5, 1e-3, 1e-1, 10], ["≤ 1e-9", "1e-7", "1e-5", "1e-3", "0.1", "≥ 10"])
-errors.legend(loc="upper center", markerscale=2)
+    strip.scatter(z.cpu(), error.clamp(1e-9, 10).cpu(), s=3, color=colour)
+    strip.set(yscale="log", ylim=(1e-10, 100))
+    strip.set_ylabel(name, color=colour)
+    strip.set_yticks([1e-9, 1e-7, 1e-4, 1], ["≤ 1e-9", "1e-7", "1e-4", "100%"])
+strips[0].set_title("Relative error in float32, y = 0")
+strips[-1].set_xlabel("logit z")
 
 figure.savefig(picture)
 print(f"Only bce_cost keeps its digits in both tails. Saved {picture}.")

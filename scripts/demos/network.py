@@ -8,7 +8,7 @@ from lesson import options, panels
 from sklearn.datasets import load_digits
 from torch import nn
 
-from torch_logcost import LogisticUnit, fit_path
+from torch_logcost import LogisticUnit, fit
 
 device, picture = options(__doc__, "network.png")
 torch.manual_seed(0)
@@ -55,13 +55,18 @@ examples.set(title=f"Labels: {', '.join(labels)}", xticks=[], yticks=[])
 descent.semilogy(history)
 descent.set(title="Training the network", xlabel="step", ylabel="J on the batch")
 
-# Freeze the body, and ask a question that it was never taught.
-new_label, l2s = among(0, 3, 6, 9), torch.logspace(0, -5, 16).tolist()
-for name, X in (("pixels", pixels), ("frozen features", features)):
-    scores = [accuracy(result.unit, X, new_label) for result in fit_path(X[train], new_label[train], l2s)]
-    print(f"probe on {name}: best accuracy {max(scores):.3f}")
-    probes.semilogx(l2s, scores, marker=".", label=name)
-probes.set(title="Probe: is it a multiple of 3?", xlabel="penalty l2", ylabel="held-out accuracy")
+# Freeze the body, and ask ten questions that it was never taught, in one fit.
+# Cross-validation picks the penalty on the training rows, so the held-out rows judge it fairly.
+each_digit = digits[:, None] == torch.arange(10, device=device)
+for name, X, offset in (("pixels", pixels, -0.2), ("frozen features", features, 0.2)):
+    probe = fit(X[train], each_digit[train], l2="cv")
+    mistakes = (probe.unit.predict(X[test]) != each_digit[test]).sum(0)
+    print(
+        f"probe on {name}: accuracy {accuracy(probe.unit, X, each_digit):.4f} on held-out labels, l2 = {probe.l2:.1e}"
+    )
+    probes.bar(torch.arange(10) + offset, mistakes.cpu(), 0.4, label=f"{name}: {mistakes.sum()} in all")
+probes.set(title="Ten probes: is it this digit?", xlabel="digit", xticks=range(10))
+probes.set_ylabel(f"mistakes on {len(test)} held-out images")
 probes.legend()
 
 figure.savefig(picture)

@@ -35,16 +35,21 @@ for cost, surface in zip((squared_error, cross_entropy), surfaces, strict=True):
     # A convex function curves upward everywhere: no eigenvalue of its Hessian is negative.
     least = torch.linalg.eigvalsh(torch.vmap(torch.func.hessian(cost))(grid)).min()
     paths = [descend(cost, start) for start in ((-12, 2), (-11, -9), (-1, 12))]
-    minimum = cost(descend(cost, (0, 0), steps=1000)[-1])
-    worst = max(cost(path[-1]) for path in paths) - minimum
+    best = descend(cost, (0, 0), steps=1000)[-1]
+    worst = max(cost(path[-1]) for path in paths) - cost(best)
     print(f"{name}: least Hessian eigenvalue {least:.1e}, worst descent ends {worst:.1e} above the minimum")
 
     heights = torch.vmap(cost)(grid).reshape(57, 57).T
     figure.colorbar(surface.contourf(axis.cpu(), axis.cpu(), heights.cpu(), 24, cmap="Blues"))
+    surface.plot(*best.cpu(), "+", color="tab:red", markersize=22, markeredgewidth=2, label="the minimum")
     for path in paths:
-        surface.plot(*path.cpu().T, color="tab:orange", marker="o", markevery=[0])
-        surface.plot(*path[-1].cpu(), "k*", markersize=10)
-    surface.set(title=f"{name}: 300 steps from ● to ★", xlabel="w", ylabel="b")
+        surface.plot(*path.cpu().T, color="tab:orange")
+    starts, ends = torch.stack(paths)[:, [0, -1]].cpu().permute(1, 2, 0)
+    # A ring, since a descent that stalls ends where it starts.
+    surface.plot(*starts, "o", color="tab:orange", fillstyle="none", markersize=14, markeredgewidth=2, label="start")
+    surface.plot(*ends, "o", color="black", markeredgecolor="white", label="after 300 steps")
+    surface.set(title=name, xlabel="w", ylabel="b")
+figure.legend(*surface.get_legend_handles_labels(), loc="outside lower center", ncols=3)
 
 figure.savefig(picture)
 print(f"Squared error is flat where the unit is confidently wrong, so descent stalls there. Saved {picture}.")

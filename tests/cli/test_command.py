@@ -14,6 +14,7 @@ import pyarrow.parquet
 import pytest
 import safetensors.numpy
 import torch
+from matplotlib.figure import Figure
 from reference import ROOT, newton, run_python
 from sales import (
     AGE,
@@ -37,6 +38,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from torch_logcost import load_model
+from torch_logcost.cli.train import EXAMPLE
 
 SAVED_AS = {
     "clean": CLEAN,
@@ -178,7 +180,7 @@ def test_files_that_are_not_what_they_say(command, name):
 def test_the_report(command):
     shown = command("train", write(CLEAN))
     assert not shown.err and "positive class is yes" in shown.out and f"{COST:.9f}" in shown.out
-    assert re.search(rf"city=Oslo +{W[3]:.6g}( +[-\d.e]+){{5}} +{np.exp(W[3]):.6g}", shown.out)
+    assert re.search(rf"city=Oslo +{W[3]:.6g}( +[-\d.e]+){{5}} +{np.exp(W[3]):.4g} +1\n", shown.out)
     found, logits = command("train", "table.csv", "--features", "city", "--json"), X[:, 2:] @ [1, -1]
     assert found["auc"] == pytest.approx(roc_auc_score(Y, logits))
     assert command("train", "table.csv", "--json")["accuracy"] == pytest.approx(np.mean((X @ W + B > 0) == Y))
@@ -271,6 +273,25 @@ def test_a_failed_run_leaves_the_old_model_whole(command, monkeypatch):
 def test_the_script_reaches_the_optimum_of_the_built_in_data():
     done = run_python(ROOT / "scripts/train.py", "--json")
     assert json.loads(done.stdout)["cost"] == pytest.approx(0.128409858, abs=1e-9) and not done.stderr
+
+
+def test_the_first_run_shows_j_falling_and_odds_ratios_that_mean_something(command):
+    shown = command("train", "--solver", "gd").out
+    steps, costs = np.array(re.findall(r"(?m)^(\d+) +(0\.\d{9})$", shown), float).T
+    assert steps[0] == 0 and len(steps) >= 5 and (np.diff(costs) < 0).all() and costs[-1] == 0.128409858
+    spread = np.genfromtxt(EXAMPLE, delimiter=",", names=True)["smoothness"].std()
+    coefficient, *_, ratio, per = map(float, re.search(r"smoothness (.*)", shown)[1].split())
+    assert per == pytest.approx(spread, rel=0.05) and ratio == pytest.approx(np.exp(coefficient * per), rel=1e-3)
+    assert "--lr" in shown.splitlines()[-1] and "--plot" in shown.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("options", "code"), [([], 0), (["--lr", 1e-5, "--max-iter", 20], 3), (["--max-iter", 0], 3)])
+def test_the_descent_is_drawn_above_the_true_minimum(command, monkeypatch, options, code):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure.axes[0]))
+    last = command("train", *options, "--plot", "descent.png", "--json", code=code)["cost"]
+    heights = drawn[0].lines[0].get_ydata()
+    assert drawn[0].get_yscale() == "log" and np.nan_to_num(heights[-1]) == pytest.approx(last - 0.128409858, abs=1e-9)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

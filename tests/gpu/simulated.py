@@ -31,7 +31,7 @@ SIZED_LATE = {"nonzero", "bincount", "masked_select", "unique", "unique_consecut
 SIZED_LATE |= {"to_sparse", "to_sparse_csr"}
 SORTS = {"sort", "argsort", "unique", "coalesce", "to_sparse_csr"}
 INDEXING = {"__getitem__", "__setitem__", "index_put_"}
-TAKE_ANY_DEVICE = {"copy_", "view_as", "expand_as", "backward", "grad", "_has_compatible_shallow_copy_type"}
+TAKE_ANY_DEVICE = {"__set__", "copy_", "view_as", "expand_as", "backward", "grad", "_has_compatible_shallow_copy_type"}
 
 
 def _storages(tensor):
@@ -176,6 +176,7 @@ class Card(TorchFunctionMode):
             self._upload(True)
             return self._place(function(*arguments, **options).clone())
         if name == "mm" and "out_dtype" in options:  # CUDA alone has it
+            assert arguments[0].dtype == torch.float16 or torch.cuda.get_device_capability(CARD)[0] >= 8
             dtype = options.pop("out_dtype")
             arguments = [each.to(dtype) for each in arguments]
         results = function(*arguments, **options)

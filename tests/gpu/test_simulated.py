@@ -1,6 +1,7 @@
 """The costs and every kind of fit, on tensors that act as a card's."""
 
 import functools
+import gc
 import warnings
 from collections import Counter
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from reference import assert_near, base_data
 from simulated import CARD
 
 from torch_logcost import bce_cost, fit, kernels, logistic_cost
+from torch_logcost.training.curvature import sample
 from torch_logcost.training.data import blocks, collectives, devices
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_logcost.ConvergenceWarning")
@@ -102,6 +104,7 @@ def test_waits_do_not_grow_with_the_blocks(card, reads, monkeypatch, name, optio
     X, y, given = PROBLEMS[name]
     if name != "sparse":  # whose Gram matrix is made on the host, a block at a time
         monkeypatch.setattr(blocks, "VIEW_ROWS", 320), monkeypatch.setattr(blocks, "SCRATCH_ROWS", 10)
+        monkeypatch.setattr(sample, "LEAST_CHUNK_ROWS", 6000)
         X, y = torch.from_numpy(X).to("cuda", non_blocking=True), torch.from_numpy(y).to("cuda", non_blocking=True)
     result = fit(X, y, device="cuda", **given)
     assert len(card.waits) <= result.iterations + 12, Counter(card.waits)
@@ -160,6 +163,39 @@ def test_auto_takes_the_card_for_large_data_while_it_works(card, monkeypatch, co
         assert fit(X, y, device="auto").cost == expected
         assert command("train", "--l2", 1, "--json")["status"] == "converged"
         assert cause in command("train", "--device", "cuda", code=1).err
+
+
+def test_data_that_fills_its_card_is_fitted_on_the_cpu(card):
+    X, y, options = PROBLEMS["lasso"]
+    on_card = torch.from_numpy(X).to(CARD)
+    card.capacity = card.used + 1000
+    result = fit(on_card, y, device="auto", **options)
+    assert result.cost == fit(X, y, **options).cost and result.unit.weight.is_cuda
+    card.capacity = 2**30
+    assert_near(
+        result.unit.cost(X, y, sample_weight=y + 1.0), fit(X, y, **options).unit.cost(X, y, sample_weight=y + 1.0)
+    )
+
+
+def test_a_result_keeps_no_copy_of_x_on_the_card(card):
+    X, y, _ = PROBLEMS["plain"]
+    result = fit(X, y, device="cuda")
+    gc.collect()
+    assert card.used < X.nbytes / 10
+    assert_near(result.inference().std_errors, fit(X, y).inference().std_errors, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_any_two_labels_on_the_card(card, dtype):
+    X, y = base_data(300)
+    assert fit(X, torch.from_numpy(y + 1).to(CARD, dtype), device="cuda").cost == pytest.approx(fit(X, y).cost)
+
+
+def test_an_old_card_is_not_asked_to_widen_bfloat16(card, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    left, out = torch.ones(3, 3, dtype=torch.bfloat16, device=CARD), torch.empty(3, 3, device=CARD)
+    kernels.torch_ops.matmul(left, left, out, None)
+    assert (out == 3).all()
 
 
 def test_a_group_is_given_tensors_that_it_serves(card, monkeypatch):

@@ -81,6 +81,7 @@ print(bce_cost(z, 0).item(), logistic_cost(z[:, None], z > 0, z.new_ones(1)).ite
     assert done.stderr.count("UserWarning") == done.stderr.count("UserWarning: torch_logcost cannot") == warnings
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_compiled_again(tmp_path):
     def cost():
         return float(run_python("-W", "error", "-c", ONE_COST, env=os.environ | {"NUMBA_CACHE_DIR": tmp_path}).stdout)
@@ -101,6 +102,7 @@ def test_importing_loads_no_compiler():
     assert run_python("-c", program).stdout.strip() == "set()"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512"
 )

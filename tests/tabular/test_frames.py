@@ -138,7 +138,9 @@ def test_probabilities_go_straight_into_other_libraries():
 def test_the_table_is_named_and_the_command_prints_the_same(command):
     table = fit(FRAME, BOUGHT).inference()
     assert table.names == ["(intercept)", "age", "income", "city=Kyiv", "city=Oslo"]
-    assert str(table) in command("train", write(CLEAN)).out and str(pickle.loads(pickle.dumps(table))) == str(table)
+    shown = command("train", write(CLEAN)).out  # whose odds ratios are for other rises
+    assert all(line[:-10].rstrip() in shown for line in str(table).splitlines())
+    assert str(pickle.loads(pickle.dumps(table))) == str(table)
     header, *rows = (re.split(r"\s\s+", line.strip()) for line in str(table).splitlines())
     assert header == ["coefficient", "std error", "z", "p", "lower 95%", "upper 95%", "odds ratio"]
     assert [float(cell) for cell in rows[4][1:]] == pytest.approx(

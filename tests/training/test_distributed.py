@@ -16,6 +16,7 @@ from torch_logcost import fit
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.mark.slow
 def test_three_ranks_with_an_empty_and_a_one_class_shard(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         runs = pool.map(

@@ -9,7 +9,7 @@ import torch
 from reference import base_data, coefficients, labels, run_python
 from sklearn.linear_model import LogisticRegression
 
-from torch_logcost import fit, fit_path
+from torch_logcost import LogisticUnit, fit, fit_path
 from torch_logcost.training.data import blocks
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="memory is capped through Linux's RLIMIT_DATA")
@@ -39,6 +39,16 @@ def test_repeated_sparse_entries_add_up_and_stay_untouched():
     )
     assert coefficients(fit(halves, y)) == pytest.approx(coefficients(fit(X, y)), rel=1e-9)
     assert halves.nnz == 4 * len(X)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_counts_in_an_unsigned_type(form):
+    X, y = base_data(6000)
+    counts, weight = np.abs(3 * X).astype("u2"), np.arange(6000) % 3
+    expected = fit(counts.astype(float), y, sample_weight=weight)
+    assert fit(form(counts), y, sample_weight=weight).cost == pytest.approx(expected.cost, rel=1e-12)
+    unit = LogisticUnit.from_parameters(expected.unit.weight.expand(2, -1), expected.unit.bias.expand(2))
+    assert unit.cost(form(counts), np.c_[y, y], sample_weight=weight).item() == pytest.approx(expected.cost)
 
 
 def test_unsorted_columns_are_read_in_place(device):

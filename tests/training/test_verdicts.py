@@ -230,7 +230,7 @@ def test_there_is_no_gap_where_one_row_hides_the_minimum(either_way):
     assert certify(objective, curvature, point, 1e-10).gap == np.inf
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", [50, *(pytest.param(first, marks=pytest.mark.slow) for first in (0, 100, 150))])
 def test_planted_faults_against_an_independent_newton_fit(first):
     verdicts = [planted.check(seed) for seed in range(first, first + 50)]
     assert verdicts.count("stalled") <= 1

@@ -1,4 +1,4 @@
-"""The picture of a training run: J against steps, calibration, and what else applies to it."""
+"""The picture of a training run: the descent, calibration, and what else applies to it."""
 
 from functools import partial
 from pathlib import Path
@@ -16,12 +16,14 @@ from .report import Report
 from .scores import probabilities
 
 CALIBRATION_BINS = 10
-MAX_POINTS = 3000
+MAX_POINTS, MARKED_STEPS = 3000, 200
 MAX_LINES, NAMED_LINES, NAME_LENGTH = 300, 8, 24
 
 
-def draw(path: Path, report: Report, logits: np.ndarray, shown: np.ndarray, lasso_path: list[FitResult]) -> None:
-    """`shown` marks the rows to judge calibration on."""
+def draw(
+    path: Path, report: Report, least: float, logits: np.ndarray, shown: np.ndarray, lasso_path: list[FitResult]
+) -> None:
+    """`least` is the minimum of the cost, and `shown` marks the rows to judge calibration on."""
     data = report.data
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         extras = [partial(_boundary, report=report)] * (data.X.shape[1] == 2)
@@ -31,8 +33,7 @@ def draw(path: Path, report: Report, logits: np.ndarray, shown: np.ndarray, lass
         panels = 2 + len(extras)
         figure = Figure(figsize=(4.4 * panels, 4), layout="constrained")
         axes = figure.subplots(1, panels)
-        axes[0].plot(report.result.history, marker=".")
-        axes[0].set(title=f"Descent ({report.result.status})", xlabel="step", ylabel="J")
+        _descent(axes[0], report.result, least)
         weight = np.ones(len(data.y)) if data.weight is None else data.weight
         _calibration(axes[1], probabilities(logits[shown]), data.y[shown], weight[shown])
         axes[1].set_title(f"Calibration on the {'held-out' if report.held_out else 'fitted'} rows")
@@ -42,11 +43,26 @@ def draw(path: Path, report: Report, logits: np.ndarray, shown: np.ndarray, lass
             figure.savefig(stream, format=path.suffix[1:].lower(), dpi=120)
 
 
+def _descent(axes: Any, result: FitResult, least: float) -> None:
+    """J itself would look flat after the first steps."""
+    heights = np.array(result.history) - (least := min(least, *result.history))
+    axes.plot(np.where(heights > 0, heights, np.nan), marker="." if len(heights) <= MARKED_STEPS else "")
+    axes.set(title=f"Descent ({result.status})", xlabel="step", ylabel=f"J − {least:.6g}, the height above the minimum")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    if heights.any():
+        axes.set_yscale("log")
+        decades = np.log10(heights[heights > 0])
+        axes.set_ylim(10 ** np.floor(decades.min() - 0.05), 10 ** np.ceil(decades.max() + 0.05))
+        axes.yaxis.set(major_formatter="{x:g}", minor_formatter="")
+
+
 def _calibration(axes: Any, predicted: np.ndarray, y: np.ndarray, weight: np.ndarray) -> None:
     edges = np.quantile(predicted, np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1])
-    mass, expected, observed = (np.bincount(np.searchsorted(edges, predicted), weight * x) for x in (1, predicted, y))
+    weights, expected, observed = (
+        np.bincount(np.searchsorted(edges, predicted), weight * x) for x in (1, predicted, y)
+    )
     axes.plot([0, 1], [0, 1], ":", color="gray")
-    axes.plot(expected[mass > 0] / mass[mass > 0], observed[mass > 0] / mass[mass > 0], marker="o")
+    axes.plot(expected[weights > 0] / weights[weights > 0], observed[weights > 0] / weights[weights > 0], marker="o")
     axes.set(xlabel="predicted probability", ylabel="observed share of positives")
 
 

@@ -8,10 +8,13 @@ import numpy as np
 
 from .._text import aligned, counted, printable
 from ..tabular.training_data import Training
-from ..training.inference import Inference
+from ..training.inference import MAX_TABLE_ROWS, Inference
 from ..training.likelihood import Likelihood
 from ..training.result import FitResult
 from .scores import Scores
+
+STEPS_SHOWN = (0, 1, 2, 3, 5, 10, 30, 100, 1000)
+SPREAD_ROWS = 20_000  # from which a standard deviation is taken to two digits
 
 
 class Report(NamedTuple):
@@ -76,6 +79,22 @@ def as_json(report: Report) -> str:
     )
 
 
+def _descent(result: FitResult) -> list[str]:
+    steps = [*(step for step in STEPS_SHOWN if step < result.iterations), result.iterations]
+    name = "J + penalty" if result.l1 or result.l2 else "J"
+    return aligned([["step", name], *([str(step), f"{result.history[step]:.9f}"] for step in steps)])
+
+
+def _rises(data: Training, columns: np.ndarray) -> np.ndarray:
+    """For the odds ratios. A rise of 1 can be far outside a raw column's range, or far too small to show."""
+    rows, shown = slice(None, None, len(data.y) // SPREAD_ROWS + 1), columns[:MAX_TABLE_ROWS]
+    X = data.X[rows][:, np.maximum(shown, 0)] @ np.eye(len(shown))
+    spreads = np.array([float(f"{spread:.2g}") for spread in (X - X[:1]).std(0)])
+    rises = np.ones(len(columns))
+    rises[: len(shown)] = np.where(np.isin(X, (0, 1)).all(0) | (spreads == 0), 1, spreads)
+    return np.where(columns < 0, np.nan, rises)
+
+
 def as_text(report: Report) -> str:
     data, result, fitted, held_out, _ = report
     (table, note), schema = _table(report), data.schema
@@ -84,11 +103,14 @@ def as_text(report: Report) -> str:
     ]
     if baselines := [f"{column.name}={column.levels[0]}" for column in schema.columns if column.levels]:
         lines.append(f"Baselines: {', '.join(baselines)}.")
+    columns = np.arange(-(result.unit.bias is not None), result.unit.in_features)  # −1 is the intercept
     if result.l1:
         kept = result.unit.weight.count_nonzero()
         note = f"The lasso kept {kept:,} of {counted(result.unit.in_features, 'column')}. {note}"
-        table = table.only([row for row, value in enumerate(table.estimates.tolist()) if value])
-    lines += ["", *str(table).splitlines(), *[note] * bool(note), ""]
+        rows = np.flatnonzero(table.estimates.numpy())
+        table, columns = table.only(rows.tolist()), columns[rows]
+    lines += ["", *_descent(result), "", *table._text(_rises(data, columns)).splitlines(), *[note] * bool(note)]
+    lines += ["Each odds ratio is per about one standard deviation of its column, or from 0 to 1.", ""]
     cells = [
         [name, f"{scores.rows:,}", f"{scores.cost:.9f}", f"{scores.accuracy:.4f}", f"{scores.auc:.4f}"]
         for name, scores in (("fitted", fitted), ("held out", held_out))

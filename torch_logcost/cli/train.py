@@ -94,11 +94,24 @@ def train(options: Namespace) -> int:
     if options.plot:
         from .plots import draw
 
-        draw(options.plot, report, logits, held if held.any() else ~held, _lasso_path(data, result, shared))
+        # A descent that was cut short has not seen the minimum that its height is measured from.
+        is_short = result.status in ("max_iter", "diverged")
+        full = own | {"l1": result.l1, "l2": result.l2, "solver": "auto", "lr": None, "max_iter": None}
+        least = fit_quietly(data.X, data.y, **shared | full).cost if is_short else result.cost
+        draw(options.plot, report, least, logits, held if held.any() else ~held, _lasso_path(data, result, shared))
     if options.file is None and not options.json:
         print("Data: Wisconsin Diagnostic Breast Cancer (UCI, CC BY 4.0).")
+    if options.file is None and not options.json:
+        shown += f"\n\n{_suggestion(options)}"
     print(shown, flush=True)
     return 0 if converged else NOT_CONVERGED
+
+
+def _suggestion(options: Namespace) -> str:
+    """For someone who is trying the built-in data."""
+    if options.lr is None:
+        return "Next, try --lr 1e-5 for the textbook fixed-step descent, or --plot descent.png to see J fall."
+    return "Next, try an --lr ten times larger or smaller, or --plot descent.png to see J fall."
 
 
 @contextlib.contextmanager

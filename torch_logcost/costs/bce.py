@@ -34,12 +34,20 @@ def bce_cost(
         weight · (pos_weight · y · softplus(−input) + (1 − y) · softplus(input))
 
     Args:
-        input: logits of any shape. The result has their dtype, but at least float32.
+        input: logits of any shape.
         target: a number, or the same shape in float, integer or bool; in [0, 1]. Where it has weight, any other
             value raises ValueError on the CPU, and gives NaN on other devices and under compilers and transforms.
-        weight, pos_weight: broadcast to the input's shape.
+        weight: multiplies each loss; broadcast to the input's shape.
+        pos_weight: multiplies the positive side of each loss; a number, or broadcast like `weight`.
         reduction: "mean" over the unmasked elements (0 if there are none), "sum" or "none".
         mask: bool or integer, broadcast to the input's shape. Where it is 0 an element counts nowhere.
+        label_smoothing: in [0, 1]; how far each target moves towards a half.
+
+    Returns:
+        The losses, or their sum or mean, in the input's dtype but at least float32.
+
+    >>> bce_cost(torch.tensor([-15.0]), torch.tensor([0]))  # torch's own gives 0
+    tensor(3.0590e-07)
     """
     check_options(reduction, label_smoothing)
     loss = Loss(smoothing=float(label_smoothing)) if label_smoothing else _PLAIN_LOSS
@@ -64,7 +72,20 @@ def batch_cost(batch: Batch, reduction: str) -> Tensor:
 
 
 class BCECost(torch.autograd.Function):
-    """`BCECost.apply(logits, target)` is the mean loss. Under `torch.func` it raises: use `bce_cost`."""
+    """The cost as an autograd Function: `BCECost.apply(logits, target)`. Under `torch.func`, use `bce_cost`.
+
+    Args:
+        logits: of any shape.
+        target: as for `bce_cost`.
+
+    Returns:
+        The mean loss. Its gradient in each logit is (σ(z) − y) / m.
+
+    >>> z = torch.zeros(2, requires_grad=True)
+    >>> BCECost.apply(z, torch.tensor([1.0, 0.0])).backward()
+    >>> z.grad
+    tensor([-0.2500,  0.2500])
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, checked: Any = None, *weights: Any) -> Tensor:

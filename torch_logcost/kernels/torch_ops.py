@@ -151,12 +151,19 @@ def matmul(left: Tensor, right: Tensor, out: Tensor, start: Tensor | None) -> No
     elif left.dtype == out.dtype:
         torch.mm(left, right, out=out) if start is None else torch.addmm(start, left, right, out=out)
         return
-    elif out.is_cuda:
+    elif out.is_cuda and _widens(left):
         product = torch.mm(left, right, out_dtype=out.dtype, out=torch.empty_like(out))
     else:
         dtype = torch.bfloat16 if left.dtype == torch.bfloat16 else out.dtype  # it has float32's range
         product = torch.mm(left.to(dtype), right.to(dtype), out=torch.empty_like(out, dtype=dtype))
     out.copy_(product) if start is None else torch.add(start, product, out=out)
+
+
+def _widens(factor: Tensor) -> bool:
+    """Whether cuBLAS gives a float32 product of such factors."""
+    if factor.dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(factor.device)[0] >= 8
 
 
 def descend_coordinates(

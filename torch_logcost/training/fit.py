@@ -119,8 +119,13 @@ def fit_path(
 ) -> list[FitResult]:
     """`fit` for each penalty, in the order given. The fits share checks, Hessians and starting points.
 
-    `l2s` and `l1s` are each a sequence, or one number for the whole path. Two sequences are taken in pairs.
-    The other arguments are `fit`'s.
+    Args:
+        X, y: as for `fit`.
+        l2s, l1s: each a sequence, or one number for the whole path. Two sequences are taken in pairs.
+        standardize, offset, sample_weight, bias, solver, max_iter, tol, device, progress, group: as for `fit`.
+
+    Returns:
+        A result for each penalty.
 
     >>> [result.l1 for result in fit_path([[1], [2], [3], [4]], [0, 1, 0, 1], 0.01, l1s=[0.3, 0.1])]
     [0.3, 0.1]
@@ -170,7 +175,12 @@ def _fit_each(X: Matrix, y: Matrix, penalties: list[tuple[Any, Any]], options: O
         # One rank cannot start again without the others.
         if not (options.device == "auto" and device != CPU and options.group is None and is_out_of_memory(error)):
             raise
-    return _fit_on(CPU, X, y, penalties, options)
+    if not isinstance(X, torch.Tensor):
+        return _fit_on(CPU, X, y, penalties, options)
+    results = _fit_on(CPU, X.detach().cpu(), y, penalties, options)  # even gathering rows on a full card would fail
+    for result in results:
+        result.unit.to(X.device)
+    return results
 
 
 def _fit_on(
@@ -226,6 +236,7 @@ def _fit_on(
         results = _solve(problem, pairs, inputs)
         for result in results.values():
             result.validation = validation
+    blocks.leave_card()  # results keep the data for `inference`
     return [results[pair] for pair in pairs]
 
 

@@ -27,6 +27,14 @@ class Inference(_Statistics):
     """Wald statistics in float64, in the order of `names`: the bias first where there is one. It prints as a table.
 
     NaN marks a value that is not valid. An estimate with no finite best value is infinite.
+
+    Attributes:
+        estimates, std_errors, z_values, p_values: for each coefficient.
+        lower, upper: the ends of its interval.
+
+    >>> table = fit([[1], [2], [3], [4], [5], [6]], [0, 0, 1, 0, 1, 1]).inference()
+    >>> table.names, table.p_values
+    (['(intercept)', 'column 0'], tensor([0.2098, 0.1834], dtype=torch.float64))
     """
 
     names: Sequence[str] = ()
@@ -41,11 +49,19 @@ class Inference(_Statistics):
         return part
 
     def __repr__(self) -> str:
+        return self._text()
+
+    def _text(self, per: np.ndarray | None = None) -> str:
+        """`per` is the rise in each column that its odds ratio stands for; by default 1."""
+
         def shown(value: float, digits: int) -> str:
             return "-" if math.isnan(value) else f"{value:.{digits}g}"
 
         share = "" if self.level is None else f" {100 * self.level:g}%"
         columns = {"coefficient": (self.estimates, 6), "odds ratio": (self.estimates.exp(), 6)}
+        if per is not None:
+            rises = torch.from_numpy(per)
+            columns |= {"odds ratio": ((self.estimates * rises).exp(), 4), "per": (rises, 6)}
         if not self.std_errors.isnan().all():
             statistics = {"std error": (self.std_errors, 6), "z": (self.z_values, 4), "p": (self.p_values, 3)}
             intervals = {f"lower{share}": (self.lower, 6), f"upper{share}": (self.upper, 6)}

@@ -20,7 +20,13 @@ from .solver import Status
 
 
 class ConvergenceWarning(UserWarning):
-    """A fit ended with a status other than "converged"."""
+    """A fit ended with a status other than "converged".
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    ...     fit([[1], [2]], [0, 1]).status
+    'separated'
+    """
 
 
 class Validation(NamedTuple):
@@ -38,9 +44,24 @@ class Validation(NamedTuple):
 
 @dataclass(repr=False, eq=False)
 class FitResult:
-    """`cost` includes the penalty. `history` holds it at the start and after each of the `iterations` steps.
+    """What `fit` gives. With k labels the costs are means over them, `status` is the worst, and the rest covers all.
 
-    With k labels the costs are means over the labels, `status` is the worst, and the rest of the report covers all.
+    Attributes:
+        unit: the fitted `LogisticUnit`.
+        cost: J plus the penalty.
+        history, iterations: the cost at the start and after each step; the count of steps.
+        status, message: why the fit stopped, and what to try.
+        l1, l2: the penalties, as given or chosen.
+        validation: after "cv", the `penalties` tried, their held-out `costs` and `std_errors`, and the `best`.
+        log_likelihood, deviance, null_deviance, aic: as R's glm gives them.
+        separating_columns, dependent_columns, constant_columns: by number.
+        column_names: for the message and the table.
+        unused_columns: a frame's columns that were left out, and why.
+        by_label, statuses: each label's own result and status.
+
+    >>> result = fit([[1], [2], [3], [4], [5], [6]], [0, 0, 1, 0, 1, 1])
+    >>> round(result.cost, 4), result.unit.predict([[6]])
+    (0.413, tensor([1.], dtype=torch.float64))
     """
 
     unit: LogisticUnit
@@ -110,6 +131,9 @@ class FitResult:
             robust: whether to give sandwich errors, with each row as one draw. By default they are given if the
                 weights are not all whole numbers; whole ones count as repeated rows.
             clusters: each row's cluster, for errors that allow for dependence within one.
+
+        Returns:
+            An `Inference`, which prints as a table.
 
         Raises:
             ValueError: where none is valid: with a penalty, short of the optimum, or under complete separation.

@@ -36,7 +36,17 @@ MAX_CAREFUL_STEPS, MAX_FLOAT32_STEPS = 300, 100
 
 
 class Status(StrEnum):
-    """How a fit ended. Each equals its value as a string."""
+    """How a fit ended. Each equals its value as a string.
+
+    CONVERGED: a duality gap shows that J is at its minimum.
+    MAX_ITER: J was still falling.
+    SEPARATED: there is no finite minimum.
+    DIVERGED: `lr` is too large.
+    STALLED: no step lowers J, and float64 cannot prove that this is the minimum.
+
+    >>> fit([[1], [2], [3]], [0, 1, 0]).status == Status.CONVERGED == "converged"
+    True
+    """
 
     CONVERGED = "converged"
     MAX_ITER = "max_iter"

@@ -27,17 +27,27 @@ SPARSE_WORK_SHARE = 0.2  # of its free memory
 class RowBlocks:
     def __init__(self, X: Matrix, device: torch.device) -> None:
         self.device, self._scale = device, 1 if device.type == "cpu" else CARD_SCALE
-        self._X = _matrix(X, device)
+        self._X = self._given = _matrix(X, device)
         self.rows, self.columns = int(self._X.shape[0]), int(self._X.shape[1])
         corner = self._X if isinstance(self._X, Tensor) else as_tensor("X", self._X[:1])
         self.dtype, self.home, self.is_sparse = corner.dtype, corner.device, corner.layout != torch.strided
         self.entries = corner.values().numel() if self.is_sparse else self.rows * self.columns
         self.scratch_rows = SCRATCH_ROWS * self._scale
-        size = self.entries * (corner.element_size() + 8 * self.is_sparse) + ROW_BYTES * self.rows
+        self._size = self.entries * (corner.element_size() + 8 * self.is_sparse) + ROW_BYTES * self.rows
         self._block_rows = VIEW_ROWS
         self._views: dict[int, list[tuple[slice, Tensor]]] = {}
         if device.type == "cuda":
-            self._move_if_it_fits(size)
+            self._move_if_it_fits(self._size)
+        self._settle()
+
+    def leave_card(self) -> None:
+        """Frees a copy that was made there. Any later read is streamed."""
+        if self._X is not self._given:
+            self._X, self._views = self._given, {}
+            self._settle()
+
+    def _settle(self) -> None:
+        device, size = self.device, self._size
         self.is_resident = isinstance(self._X, Tensor) and self._X.device == device
         if not self.is_resident:
             self._block_rows = min(self._block_rows, COPY_BYTES[device.type] * self.rows // max(size, 1) + 1)

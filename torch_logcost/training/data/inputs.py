@@ -4,9 +4,10 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..._arrays import Matrix, Vector, is_frame, refuse_other_indexes
+from ..._arrays import Matrix, Vector, is_frame, readable, refuse_other_indexes
 from ...tabular.labels import as_categories, choose_classes, class_counts, encode_labels
 from ...tabular.schema import Classes, Schema
 from ...tabular.values import Categories
@@ -90,7 +91,14 @@ def _encode_labels(y: Any, ranks: Collectives) -> tuple[Vector, Classes | None]:
 
 def _read(y: Any) -> Any:
     if isinstance(y, Tensor):
-        return y.numpy() if y.is_cpu and not y.is_floating_point() and not (y.is_complex() or y.is_sparse) else y
+        if y.is_complex() or y.layout != torch.strided or y.dtype == torch.bool or not y.numel():
+            return y
+        y = readable(y.detach())
+        if y.is_floating_point() or not y.is_cpu:  # read on the host only if they may be two other labels
+            low, high = torch.stack((y if y.dtype.is_signed or y.itemsize == 1 else y.double()).aminmax()).tolist()
+            if not (low < -1 or high > 1.25):
+                return y
+        return (y.double() if y.is_floating_point() else y).cpu().numpy()
     if (
         isinstance(y, np.ndarray | list | tuple)
         and not np.ma.is_masked(y)
