@@ -55,16 +55,17 @@ class Curvature:
         self._sample_size *= sample_factor
         return self._sampled_gram(np.zeros(self.data.layout.size))
 
+    def pass_time(self) -> float:
+        """In nanoseconds on a CPU, with the calls around it."""
+        return (0.6 if self.data.X.is_sparse else 0.08) * self.data.entries + self.data.rows + 1e5
+
     def matrix_price(self) -> float:
-        """The time to build a factor, in passes over X. The rates are nanoseconds on a CPU."""
+        """The time to build a factor, in passes over X."""
         data, n = self.data, len(self.free)
         if n > MAX_MATRIX_COLUMNS:
             return math.inf
-        if data.X.is_sparse:
-            one_pass, one_row = 0.6 * data.entries, 20 + (data.entries / data.rows) ** 2
-        else:
-            one_pass, one_row = 0.08 * data.entries, n * (0.4 + n / 350)
-        one_pass += data.rows + 1e5
+        one_pass = self.pass_time()
+        one_row = 20 + (data.entries / data.rows) ** 2 if data.X.is_sparse else n * (0.4 + n / 350)
         if 2 * self._sample_size >= data.rows:
             choosing, rows = 0.0, float(data.rows)
         else:

@@ -23,6 +23,7 @@ from .line_search import is_lower
 LEAST_LABELS = 7  # at 20,000 × 384, six labels took as long together as one by one
 EIGEN_ROWS = 0.25  # the decomposition takes as long as a label's fit to this many rows for each column squared
 MAX_STEPS, MAX_UNPENALISED_STEPS = 150, 30  # by then a label's own Hessian does better; it may also be separated
+PASSES_ALONE = 12  # that a label takes by itself, besides its Hessian
 LEAST_EIGENVALUE = 1e-6  # on a unit diagonal; the Gram matrix is in float32
 SHORTENING, LEAST_LENGTH = 0.25, 1e-4
 
@@ -39,11 +40,13 @@ class Together:
     def __init__(self, data: Dataset, labels: int) -> None:
         self._data, self._labels = data, labels
         self._bases: dict[bool, _Basis] = {}
+        self._too_weak = -1.0  # an l2 at which most labels were left to go on alone
 
     def suits(self, penalty: Penalty, labels: int, settings: Settings) -> bool:
         data, n = self._data, self._data.layout.columns
         if (
             labels < LEAST_LABELS
+            or penalty.l2 <= self._too_weak
             or data.X.is_sparse
             or not penalty.is_smooth
             or settings.solver != "auto"
@@ -68,7 +71,10 @@ class Together:
         if self._data.fast_dtype == torch.float32:
             steps = descent.run(torch.float32, steps, report)
         descent.run(torch.float64, steps, report)
-        is_useful = descent.is_done(0.0) | penalty.guarantees_minimum
+        is_done = self._data.ranks.broadcast(1 * descent.is_done(0.0)) > 0
+        if 2 * is_done.sum() < len(is_done):
+            self._too_weak = penalty.l2
+        is_useful = is_done | penalty.guarantees_minimum
         found = zip(
             descent.thetas, descent.costs.tolist(), descent.gradients, descent.histories, is_useful, strict=True
         )
@@ -109,6 +115,8 @@ class _Descent:
         self.histories: list[list[float]] = [[] for _ in thetas]
         shares = torch.from_numpy(np.array([[response.positive_share] for response in responses]))
         self._curvatures = (shares * (1 - shares)).clamp(min=1e-6)
+        alone = Curvature(data)
+        self._time_alone, self._steps = (PASSES_ALONE + alone.matrix_price()) * alone.pass_time(), 0
         self._pairs: list[tuple[Tensor, Tensor, Tensor]] = []  # steps, changes of the gradient, 1 / their products
         self._targets: tuple[np.ndarray, Tensor] = np.empty(0), torch.from_numpy(np.empty(0))
 
@@ -118,6 +126,8 @@ class _Descent:
         broadcast, lengths = self._data.ranks.broadcast, np.ones(len(self.thetas))
         self.costs, self.gradients = self._evaluate(np.arange(len(self.thetas)), self.thetas, dtype)
         while steps and len(active := np.flatnonzero(broadcast(1 * (~self.is_done(floor) & (lengths > LEAST_LENGTH))))):
+            if not self._pays(len(active)):
+                break
             gradient = self._in_basis(self.gradients)
             step = self._direction(gradient) * torch.from_numpy(lengths[:, None])
             moves = broadcast((step @ self._basis.vectors).numpy()[active])
@@ -132,8 +142,18 @@ class _Descent:
             lengths[active] = np.where(fell, 1, SHORTENING * lengths[active])
             self._learn(step, self._in_basis(self.gradients) - gradient)
             report(float(self.costs.mean()))
-            steps -= 1
+            steps, self._steps = steps - 1, self._steps + 1
         return steps
+
+    def _pays(self, labels: int) -> bool:
+        """Whether as many steps again would take less time than these labels need alone.
+
+        A weak penalty leaves a label's curvature on few rows, which the shared basis does not know. The rates are
+        nanoseconds, from 1,797 × 64 and 20,000 × 384.
+        """
+        data = self._data
+        step_time = 5e5 + labels * (0.02 * data.entries + 2 * data.rows + 0.1 * data.layout.size**2)
+        return self._steps * step_time < labels * self._time_alone
 
     def is_done(self, floor: float) -> np.ndarray:
         """Whether a label's proof is in reach, or its estimated height is under `floor`, as a share of its cost."""
