@@ -114,10 +114,17 @@ def without_junk(matrix: Tensor, ignored: Tensor, keeps_finite: bool = False) ->
     """With 0 in the rows that `ignored` marks: a weight of 0 would not remove their NaN, or their overflow."""
     is_dense = matrix.layout == torch.strided
     marks = ignored[:, None] if is_dense else for_each_entry(matrix, ignored)
-    return map_entries(
-        matrix,
-        lambda values: torch.where(marks & ~values.isfinite() if keeps_finite else marks, values.new_zeros(()), values),
-    )
+
+    def cleared(values: Tensor) -> Tensor:
+        values = values.long() if is_wide_unsigned(values) else values
+        return values.masked_fill(marks & ~values.isfinite() if keeps_finite else marks, 0)
+
+    return map_entries(matrix, cleared)
+
+
+def is_wide_unsigned(values: Tensor) -> bool:
+    """torch has few operations for these."""
+    return values.dtype in (torch.uint16, torch.uint32, torch.uint64)
 
 
 def sparse_times(matrix: Tensor, dense: Tensor) -> Tensor:
@@ -152,8 +159,7 @@ def row_range(matrix: Tensor, start: int, stop: int) -> Tensor:
 
 
 def _rows_of(values: Tensor, rows: Tensor) -> Tensor:
-    """`index_select` is the faster, but lacks the wider unsigned types."""
-    return values.index_select(0, rows) if values.dtype.is_signed or values.itemsize == 1 else values[rows]
+    return values[rows] if is_wide_unsigned(values) else values.index_select(0, rows)
 
 
 def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ __all__ = [
 
 # Where torch's C interface is found. Windows does not search a library's dependencies for a symbol.
 LIBRARY = "torch_cpu.dll" if os.name == "nt" else torch._C.__file__
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_transformed() -> bool:
@@ -41,7 +42,8 @@ def is_watched() -> bool:
 
 
 def is_exporting() -> bool:
-    return torch.compiler._is_exporting_flag  # in torch 2.11, Dynamo takes the public function for true
+    """In torch 2.11, Dynamo takes the public function for true. By 2.16 the flag is gone."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

@@ -208,6 +208,7 @@ def test_a_head_exports_with_any_batch_size(strict, leading):
     assert_near(program.module()(X, y), torch_logistic(X, y, unit.weight, unit.bias))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no JIT tracer")
 def test_the_jit_tracer_takes_a_mean():
     z, y = torch.randn(5, 3), torch.rand(5, 3)
     assert_near(torch.jit.trace(BCECostLoss(), (z[:2], y[:2]))(z, y), torch_cost(z, y))

@@ -22,8 +22,10 @@ def plain_cost(batch: Batch, reduction: str) -> Tensor:
 def plain_count(batch: Batch) -> Tensor | int:
     """What a mean divides by."""
     if batch.mask is None:
-        count = batch.logits.numel()  # a tensor under the JIT tracer
-        return count + (count == 0) if isinstance(count, Tensor) else torch.sym_max(count, 1)
+        count = batch.logits.numel()
+        if isinstance(count, Tensor):  # under the JIT tracer
+            return count + (count == 0)
+        return max(count, 1) if isinstance(count, int) else torch.sym_max(count, 1)  # Dynamo 2.11 needs the first
     return batch.mask.expand(batch.logits.shape).sum().clamp(min=1)
 
 

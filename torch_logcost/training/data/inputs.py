@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._arrays import Matrix, Vector, is_frame, readable, refuse_other_indexes
+from ..._sparse import is_wide_unsigned
 from ...tabular.labels import as_categories, choose_classes, class_counts, encode_labels
 from ...tabular.schema import Classes, Schema
 from ...tabular.values import Categories
@@ -95,7 +96,7 @@ def _read(y: Any) -> Any:
             return y
         y = readable(y.detach())
         if y.is_floating_point() or not y.is_cpu:  # read on the host only if they may be two other labels
-            low, high = torch.stack((y if y.dtype.is_signed or y.itemsize == 1 else y.double()).aminmax()).tolist()
+            low, high = torch.stack((y.double() if is_wide_unsigned(y) else y).aminmax()).tolist()
             if not (low < -1 or high > 1.25):
                 return y
         return (y.double() if y.is_floating_point() else y).cpu().numpy()

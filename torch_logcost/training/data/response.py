@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._arrays import Vector, as_tensor, readable
 from ..._checks import check_tensor, refuse
+from ..._sparse import is_wide_unsigned
 from ..._transfers import to_device, to_host
 from ...kernels.contract import Labels, target_slack
 from .blocks import RowBlocks
@@ -223,7 +224,7 @@ def _vector(name: str, given: Vector, X: RowBlocks) -> Tensor:
     check_tensor(name, values)
     if values.shape not in ((X.rows,), (X.rows, 1)):
         raise ValueError(f"{name} has shape {tuple(values.shape)}, but X has {X.rows} rows")
-    if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch has few operations for these
+    if is_wide_unsigned(values):
         values = values.double()
     values = readable(values).to_dense().reshape(X.rows)
     return to_device(values, X.device)
