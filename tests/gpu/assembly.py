@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from torch_logcost.kernels.gpu import first_use
+from torch_logcost.kernels.gpu import first_use, sweep
 
 
 def compile_only(monkeypatch, architecture):
@@ -48,7 +48,7 @@ class Assembly:
         """Whether neighbouring threads read X along the axis on which it is contiguous, 32 bytes or a row at a time."""
         layout = re.search(r"tt.load .* : tensor<(?:\d+x){4}!tt.ptr<\w+>, (#\w+)>", self.ttgir)[1]
         own, lanes, _, order = map(json.loads, re.findall(r"\[.*?\]", re.search(f"{layout} = (.*)", self.ttgir)[1]))
-        axis = int(not self.options["BY_ROWS"])
+        axis = abs(3 * sweep.DEALS_LAST_AXIS_FIRST.value - (not self.options["BY_ROWS"]))
         return self.options["SPAN"] == 1 or (
             order[0] == axis and own[axis] * lanes[axis] >= min(8, self.options["SPAN"])
         )

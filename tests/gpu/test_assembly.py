@@ -22,10 +22,13 @@ FLOAT64_INSTRUCTION = r"\bD(ADD|MUL|FMA|SETP)|\.F64"
 @pytest.fixture(params=[80, 90], ids="sm_{}".format)
 def compiled(request, monkeypatch):
     """The kernels that the test launches. None may spill, or give up digits or repeatability."""
+    import triton
     from assembly import compile_only
 
     from torch_logcost.kernels import gpu
 
+    if not triton.__version__.startswith("3.6."):
+        pytest.skip("the budgets are for the Triton that .ci/run installs")
     monkeypatch.setitem(kernels._chosen, "cpu", gpu)
     found = compile_only(monkeypatch, request.param)
     yield found

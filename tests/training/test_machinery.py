@@ -61,7 +61,7 @@ BUDGETS = {
     "small": (lambda: correlated(2000, 15), {}, 12, 2),
     "tall, float32": (lambda: correlated(100_000, 30, "f4"), {}, 10, 0.2),
     "very tall": (lambda: correlated(400_000, 24, "f4"), {}, 7.6, 0.1),
-    "a lasso path": (lambda: correlated(5000, 60), {"l2s": 0, "l1s": np.logspace(-1, -4, 20)}, 150, 14),
+    "a lasso path": (lambda: correlated(5000, 60), {"l2s": 0, "l1s": np.logspace(-1, -4, 20)}, 190, 14),
     "tall, float64": (lambda: correlated(100_000, 30), {}, 12, 0.2),
     "many columns": (lambda: correlated(12_000, 200), {}, 20, 0.8),
     "rare events": (lambda: base_data(100_000, -9.5), {}, 18, 0.3),

@@ -14,6 +14,6 @@ def launch(kernel: Any, grid: tuple[int, ...], like: Tensor, *arguments: Any, **
     try:
         if all(grid):
             with torch.cuda.device_of(like):
-                kernel[grid](*arguments, DTYPE=dtype, **constants)
+                kernel[grid](*arguments, DTYPE=dtype, enable_fp_fusion=True, **constants)
     except Exception as error:  # the C compiler, ptxas and the driver each fail in their own way
         raise KernelError from error

@@ -23,11 +23,12 @@ OWN_COLUMNS = 4  # at least, which a thread adds up before it has to share
 COLUMN_RUN = 16  # rows of a column-major X that lie side by side in a load: whole 32-byte sectors
 ENOUGH_PROGRAMS = 1024
 MOST_TILES = 64  # that a program sums in the working dtype, before float64 takes over
+DEALS_LAST_AXIS_FIRST = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 7))
 NO_LABELS = Labels(None)  # type: ignore[arg-type]
 
 
 class Tiling(NamedTuple):
-    """A tile's axes, in the order in which Triton deals them out. The threads cover the first two, and no more."""
+    """A tile's axes, in the order in which they are dealt out. The threads cover the first two, and no more."""
 
     span: int  # columns
     rows: int
@@ -54,6 +55,16 @@ class Tiling(NamedTuple):
     @property
     def columns(self) -> int:
         return self.chunks * self.span
+
+
+@triton.jit
+def _load_tile(places: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """A load settles which thread has which entry. Permuting moves no data."""
+    if DEALS_LAST_AXIS_FIRST:
+        tile = tl.load(places.permute(3, 2, 1, 0), mask=wanted.permute(3, 2, 1, 0), other=0).permute(3, 2, 1, 0)
+    else:
+        tile = tl.load(places, mask=wanted, other=0)
+    return tile
 
 
 @triton.jit
@@ -120,7 +131,7 @@ def _sweep(
             counts = tl.load(weight + top + in_tile, mask=counts, other=0).to(DTYPE) != 0
         planes = X + (top + tl.arange(0, DEPTH) * ROWS) * row_step
         places = planes[None, None, None, :] + in_plane[:, :, :, None]
-        x = tl.load(places, mask=counts[None, :, None, :] & in_width[:, :, :, None], other=0).to(DTYPE)
+        x = _load_tile(places, counts[None, :, None, :] & in_width[:, :, :, None]).to(DTYPE)
         if shift is not None:  # like w it is read anew from cache, which leaves its registers to the loss
             x -= tl.load(shift + columns, mask=in_width, other=0)[:, :, :, None]
         if SQUARED:

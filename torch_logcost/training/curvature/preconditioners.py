@@ -12,8 +12,6 @@ from .factor import RESOLVED, Factor
 from .gram import Gram
 
 EPSILON = 2.0**-52
-FLAT_LOOSENESS = 5.0  # rows that have lost curvature since then must move further
-SCALE_SPREAD = 256.0
 
 
 class _Linear:
@@ -30,14 +28,13 @@ class _Linear:
 class Factored(_Linear):
     """The exact inverse of a sample's Hessian."""
 
-    def __init__(self, gram: Gram, factor: Factor, is_flat: bool = False) -> None:
-        """`is_flat` says that it was built where all rows curve alike."""
+    def __init__(self, gram: Gram, factor: Factor) -> None:
         self.gram, self.factor, self.solve = gram, factor, factor.solve
         self.resolves = factor.is_full_rank and factor.least_singular_value >= RESOLVED
         # The gap that rounding in the gradient alone can feign, as a share of J.
         self.noise = (EPSILON / max(factor.least_singular_value, RESOLVED)) ** 2
         # Only sampled rows take part in the duality gap, which exceeds the estimate by about this factor.
-        self.looseness = (FLAT_LOOSENESS if is_flat else 1) / gram.hessian.sample.share
+        self.looseness = 1 / gram.hessian.sample.share
 
 
 class Diagonal(_Linear):
@@ -57,10 +54,6 @@ class Diagonal(_Linear):
         diagonal = second - self._centre * first
         # A column that is constant where rows curve must not have its rounding errors blown up.
         diagonal = np.where(diagonal > 1e-12 * second, diagonal, second) + penalty.ridge
-        if penalty.is_round and layout.columns > data.rows:
-            # Columns of one scale keep the steps in the span of the rows, where the optimum lies.
-            typical = np.median(diagonal[:: 1 + len(diagonal) // 1024])
-            diagonal = np.clip(typical, diagonal / SCALE_SPREAD, diagonal * SCALE_SPREAD)
         diagonal = layout.join(diagonal, total)
         is_free = np.zeros(layout.size, bool)
         is_free[free] = True

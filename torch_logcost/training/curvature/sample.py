@@ -1,6 +1,5 @@
 """A weighted sample of rows that stands in for all of them in the Hessian."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -88,7 +87,6 @@ def evenly_spread(rows: int, count: int) -> Tensor:
     return (_marks(count) * (rows / count)).long()
 
 
-@functools.lru_cache(4)
 def _marks(count: int) -> Tensor:
     """One point in each of the intervals (i, i + 1), placed so that no period in the rows can hide from them."""
     draws = np.arange(count)

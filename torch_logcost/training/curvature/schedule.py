@@ -21,7 +21,6 @@ SLOW_PATH_PASSES = 6  # for one penalty; a new factor then serves all that follo
 MAX_GROWN_SAMPLE = 2**18
 # What a matrix may cost the lasso. Sparse columns are near orthogonal, so conjugate gradients do well on them.
 SPARSE_LASSO_PASSES, DENSE_LASSO_PASSES = 40, 600
-LASSO_SAMPLE = 3  # times the usual size, since one matrix serves several penalties
 QUICK_LASSO_BUILDS = 4  # for one penalty; more suggest columns that float32 cannot tell apart
 FACTORS_PER_FIT = 50
 MAX_LASSO_COLUMNS = 4096  # a factor is needed for each support, not just once
@@ -125,7 +124,7 @@ class Curvature:
             return False
         if self.matrix_price() <= WORTH_PASSES:
             self._builds += 1
-            self._install(Factored(gram, factor, self.data.is_flat(theta)), theta)
+            self._install(Factored(gram, factor), theta)
         else:
             self.rebuild(theta, Penalty())
         return True
@@ -144,7 +143,7 @@ class Curvature:
             self._evenly = False
             self._sample_size = min(1.5 * self._sample_size, max(self._sample_size, MAX_GROWN_SAMPLE))
         gram = Gram(self.whole_hessian(theta), self.free, self._single) if exact else self._sampled_gram(theta)
-        built = Factored(gram, gram.factor(penalty), self.data.is_flat(theta))
+        built = Factored(gram, gram.factor(penalty))
         if built.resolves or gram.hessian.sample.is_whole:
             self._install(built, theta)
         else:
@@ -182,7 +181,7 @@ class LassoCurvature(Curvature):
 
     def __init__(self, data: Dataset, free: np.ndarray) -> None:
         super().__init__(data)
-        self.free, self._sample_size = free, LASSO_SAMPLE * usual_size(data, len(free))
+        self.free, self._sample_size = free, usual_size(data, len(free))
         self._is_thorough = False
         self._spent = 0  # passes, by conjugate gradients
 

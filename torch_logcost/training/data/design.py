@@ -16,8 +16,6 @@ from ...kernels.contract import Batch, Labels
 from .blocks import RowBlocks
 from .layout import Layout, dot
 
-FEW_VECTORS = 8  # up to here, a pass for each beats a copy of X and one matmul
-
 
 def _runs(X: Tensor, columns: int) -> list[slice]:
     step = max(256, torch_ops.chunk_entries(X.device) // max(columns, 1))
@@ -126,13 +124,13 @@ class Design:
 
     def times_matrix(self, X: Tensor, vectors: np.ndarray) -> Tensor:
         """A·vectorsᵀ, for vectors of shape (k, θ's size)."""
-        if X.layout != torch.strided or len(vectors) <= FEW_VECTORS:
+        if X.layout != torch.strided:
             return torch.stack([self.times(X, vector) for vector in vectors]).T
         weights, biases = (self.on_device(part(vectors)) for part in (self.layout.weights, self.layout.bias))
         return (self.shifted(X) @ weights.T).add_(biases)
 
     def transposed_times_matrix(self, X: Tensor, row_values: Tensor) -> Tensor:
-        if X.layout != torch.strided or row_values.shape[1] <= FEW_VECTORS:
+        if X.layout != torch.strided:
             products = torch.stack([self.weights_product(X, column, True) for column in row_values.T])
         else:
             products = row_values.T @ self.shifted(X)

@@ -1,6 +1,5 @@
 """Preconditioned L-BFGS (Nocedal, 1980), and gradient descent as its case with no memory."""
 
-import functools
 import math
 
 import numpy as np
@@ -44,7 +43,7 @@ class Memory:
         if not used:
             return self._rate * newton_step
         order = np.array(self._slots)
-        sy, ypy = self._with_changes[order][:, :, order].transpose(1, 0, 2) * _upper_triangle(used)
+        sy, ypy = self._with_changes[order][:, :, order].transpose(1, 0, 2) * np.tri(used).T
         inverse = np.linalg.inv(sy)
         shares = inverse @ with_gradient[order, 0]
         ypy_shares = ypy @ shares + shares @ ypy - ypy.diagonal() * shares
@@ -71,11 +70,6 @@ class Memory:
         self._vectors[slot, 0], self._vectors[slot, 1] = step, solved
         self._with_changes[slot, :, slot] = curvature, length
         return slot
-
-
-@functools.cache
-def _upper_triangle(size: int) -> np.ndarray:
-    return np.tri(size).T
 
 
 def _times(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
