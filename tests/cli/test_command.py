@@ -246,6 +246,12 @@ def test_a_version_1_model_opens_whole(command):
     assert predictions(command("predict", path, write(CLEAN)).out)[0] == pytest.approx(expit(X @ W + B), rel=1e-6)
 
 
+def test_a_version_2_model_opens_whole():
+    unit = load_model(ROOT / "tests/fixtures/model_v2.safetensors")
+    assert (unit.feature_names[-1], unit.positive_class, unit.schema.offset) == ("city=Oslo", "yes", "prior")
+    assert unit(X).tolist() == pytest.approx(X @ W + B, abs=1e-7)
+
+
 def test_damaged_and_newer_models(command):
     command("train", write(CLEAN), "--out", "model")
     whole = Path("model").read_bytes()
@@ -283,6 +289,12 @@ def test_the_first_run_shows_j_falling_and_odds_ratios_that_mean_something(comma
     coefficient, *_, ratio, per = map(float, re.search(r"smoothness (.*)", shown)[1].split())
     assert per == pytest.approx(spread, rel=0.05) and ratio == pytest.approx(np.exp(coefficient * per), rel=1e-3)
     assert "--lr" in shown.splitlines()[-1] and "--plot" in shown.splitlines()[-1]
+
+
+def test_the_rise_of_an_odds_ratio_in_long_paired_data(command):
+    rows = "".join(f"{500 * (i % 2)},{i % 2 * 10 + i % 3},{int(i % 7 < 2 + i % 2)}\n" for i in range(30_000))
+    shown = command("train", write("dose,score,y\n" + rows), "--firth").out
+    assert re.search(r"dose .* 500\n", shown) and re.search(r"score .* 5\.1\n", shown) and "J + penalty" in shown
 
 
 @pytest.mark.parametrize(("options", "code"), [([], 0), (["--lr", 1e-5, "--max-iter", 20], 3), (["--max-iter", 0], 3)])

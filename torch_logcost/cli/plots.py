@@ -33,7 +33,7 @@ def draw(
         panels = 2 + len(extras)
         figure = Figure(figsize=(4.4 * panels, 4), layout="constrained")
         axes = figure.subplots(1, panels)
-        _descent(axes[0], report.result, least)
+        _descent(axes[0], report, least)
         weight = np.ones(len(data.y)) if data.weight is None else data.weight
         _calibration(axes[1], probabilities(logits[shown]), data.y[shown], weight[shown])
         axes[1].set_title(f"Calibration on the {'held-out' if report.held_out else 'fitted'} rows")
@@ -43,11 +43,13 @@ def draw(
             figure.savefig(stream, format=path.suffix[1:].lower(), dpi=120)
 
 
-def _descent(axes: Any, result: FitResult, least: float) -> None:
+def _descent(axes: Any, report: Report, least: float) -> None:
     """J itself would look flat after the first steps."""
+    result = report.result
     heights = np.array(result.history) - (least := min(least, *result.history))
     axes.plot(np.where(heights > 0, heights, np.nan), marker="." if len(heights) <= MARKED_STEPS else "")
-    axes.set(title=f"Descent ({result.status})", xlabel="step", ylabel=f"J − {least:.6g}, the height above the minimum")
+    floor = "its lower limit" if result.status == "separated" or not least else "its minimum"
+    axes.set(title=f"Descent ({result.status})", xlabel="step", ylabel=f"{report.cost_name}, above {floor} {least:.6g}")
     axes.xaxis.get_major_locator().set_params(integer=True)
     if heights.any():
         axes.set_yscale("log")
@@ -92,6 +94,7 @@ def _validation(axes: Any, curve: Validation) -> None:
 def _falling_log_scale(axes: Any) -> None:
     """With plain ticks: the usual ones need the parsing of mathematics, which is off for the user's names."""
     axes.set_xscale("log")
+    axes.xaxis.get_major_locator().set_params(numticks=6)
     axes.xaxis.set(major_formatter="{x:g}", minor_formatter="", inverted=True)
 
 

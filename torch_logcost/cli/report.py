@@ -14,6 +14,9 @@ from ..training.result import FitResult
 from .scores import Scores
 
 STEPS_SHOWN = (0, 1, 2, 3, 5, 10, 30, 100, 1000)
+_ODDS_RATIOS = (
+    "An odds ratio is exp(coefficient × per), where per is a standard deviation, or the gap between two values."
+)
 SPREAD_ROWS = 20_000  # from which a standard deviation is taken to two digits
 
 
@@ -23,6 +26,11 @@ class Report(NamedTuple):
     fitted: Scores
     held_out: Scores | None
     is_robust: bool  # by the user's wish
+    is_penalised: bool  # by l1, l2 or Firth
+
+    @property
+    def cost_name(self) -> str:
+        return "J + penalty" if self.is_penalised else "J"
 
 
 def _table(report: Report) -> tuple[Inference, str]:
@@ -45,7 +53,7 @@ def as_json(report: Report) -> str:
     def finite(value: Any) -> Any:
         return value if math.isfinite(value) else None
 
-    data, result, fitted, held_out, _ = report
+    data, result, fitted, held_out, *_ = report
     table, names, has_bias = _table(report)[0], data.schema.feature_names, result.unit.bias is not None
     errors, p_values = ([finite(value) for value in values.tolist()] for values in (table.std_errors, table.p_values))
     intervals = [
@@ -79,24 +87,27 @@ def as_json(report: Report) -> str:
     )
 
 
-def _descent(result: FitResult) -> list[str]:
-    steps = [*(step for step in STEPS_SHOWN if step < result.iterations), result.iterations]
-    name = "J + penalty" if result.l1 or result.l2 else "J"
-    return aligned([["step", name], *([str(step), f"{result.history[step]:.9f}"] for step in steps)])
+def _descent(report: Report) -> list[str]:
+    history, last = report.result.history, report.result.iterations
+    reported = int(np.argmin(history)) if report.result.status == "diverged" else last
+    steps = sorted({*(step for step in STEPS_SHOWN if step < last), reported, last})
+    return aligned([["step", report.cost_name], *([str(step), f"{history[step]:.9f}"] for step in steps)])
 
 
 def _rises(data: Training, columns: np.ndarray) -> np.ndarray:
     """For the odds ratios. A rise of 1 can be far outside a raw column's range, or far too small to show."""
-    rows, shown = slice(None, None, len(data.y) // SPREAD_ROWS + 1), columns[:MAX_TABLE_ROWS]
-    X = data.X[rows][:, np.maximum(shown, 0)] @ np.eye(len(shown))
-    spreads = np.array([float(f"{spread:.2g}") for spread in (X - X[:1]).std(0)])
-    rises = np.ones(len(columns))
-    rises[: len(shown)] = np.where(np.isin(X, (0, 1)).all(0) | (spreads == 0), 1, spreads)
+    rows = np.random.default_rng(0).choice(len(data.y), min(len(data.y), SPREAD_ROWS), replace=False)
+    shown, rises = columns[:MAX_TABLE_ROWS], np.ones(len(columns))
+    rows, chosen = np.sort(rows), np.maximum(shown, 0)
+    X = data.X[np.ix_(rows, chosen)] if isinstance(data.X, np.ndarray) else data.X[rows][:, chosen]
+    for place, values in enumerate((X @ np.eye(len(shown))).T):
+        low, high = values.min(), values.max()
+        rises[place] = (high - low or 1) if np.isin(values, (low, high)).all() else f"{(values - low).std():.2g}"
     return np.where(columns < 0, np.nan, rises)
 
 
 def as_text(report: Report) -> str:
-    data, result, fitted, held_out, _ = report
+    data, result, fitted, held_out, *_ = report
     (table, note), schema = _table(report), data.schema
     lines = [
         f"Target {schema.target}: the positive class is {schema.classes.positive}, against {schema.classes.negative}."
@@ -109,8 +120,8 @@ def as_text(report: Report) -> str:
         note = f"The lasso kept {kept:,} of {counted(result.unit.in_features, 'column')}. {note}"
         rows = np.flatnonzero(table.estimates.numpy())
         table, columns = table.only(rows.tolist()), columns[rows]
-    lines += ["", *_descent(result), "", *table._text(_rises(data, columns)).splitlines(), *[note] * bool(note)]
-    lines += ["Each odds ratio is per about one standard deviation of its column, or from 0 to 1.", ""]
+    lines += ["", *_descent(report), "", *table._text(_rises(data, columns)).splitlines(), *[note] * bool(note)]
+    lines += [*["The intervals are for the coefficients."] * bool(table.kind), _ODDS_RATIOS, ""]
     cells = [
         [name, f"{scores.rows:,}", f"{scores.cost:.9f}", f"{scores.accuracy:.4f}", f"{scores.auc:.4f}"]
         for name, scores in (("fitted", fitted), ("held out", held_out))
@@ -124,7 +135,7 @@ def as_text(report: Report) -> str:
         best = curve.costs.argmin()
         held = f"{curve.costs[best]:.6f} ± {curve.std_errors[best]:.6f}"
         lines.append(f"Cross-validation chose {curve.name} = {curve.best:.6g}, with a held-out J of {held}.")
-    if result.l1 or result.l2:
+    if report.is_penalised:
         lines.append(f"With the penalty, the cost is {result.cost:.9f}.")
     lines.append(f"Stopped after {result.iterations} steps: {result.status}. {result.message}")
     return "\n".join(map(printable, lines))

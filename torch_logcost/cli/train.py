@@ -83,7 +83,7 @@ def train(options: Namespace) -> int:
         for rows in (~held, held)
     )
     assert fitted is not None
-    report = Report(data, result, fitted, held_out, options.robust)
+    report = Report(data, result, fitted, held_out, options.robust, bool(result.l1 or result.l2 or options.firth))
     shown = as_json(report) if options.json else as_text(report)
 
     converged = result.status == "converged"
@@ -97,7 +97,7 @@ def train(options: Namespace) -> int:
         # A descent that was cut short has not seen the minimum that its height is measured from.
         is_short = result.status in ("max_iter", "diverged")
         full = own | {"l1": result.l1, "l2": result.l2, "solver": "auto", "lr": None, "max_iter": None}
-        least = fit_quietly(data.X, data.y, **shared | full).cost if is_short else result.cost
+        least = (fit_quietly(data.X, data.y, **shared | full) if is_short else result)._infimum
         draw(options.plot, report, least, logits, held if held.any() else ~held, _lasso_path(data, result, shared))
     if options.file is None and not options.json:
         print("Data: Wisconsin Diagnostic Breast Cancer (UCI, CC BY 4.0).")

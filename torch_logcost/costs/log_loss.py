@@ -14,7 +14,8 @@ def log_loss(probability: Tensor | float, target: Tensor | float) -> Tensor:
     """L(ŷ, y) = −[y·log ŷ + (1 − y)·log(1 − ŷ)] for each example, with no clamp.
 
     A certain prediction costs 0 if it is right and infinity if it is wrong. Prefer `bce_cost` where you
-    have logits: in float32, σ(z) is exactly 1 from z = 17 on. Values outside [0, 1] are treated as there.
+    have logits: in float32, σ(z) is exactly 1 from z = 17 on. A value outside [0, 1] raises ValueError on the CPU,
+    and gives NaN elsewhere.
 
     Args:
         probability: ŷ, of any shape, or a number.

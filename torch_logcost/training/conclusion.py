@@ -79,6 +79,7 @@ def conclude(outcome: Outcome, inputs: Inputs, baselines: Baselines) -> FitResul
         _infinite=infinite * np.sign(estimates) if len(separating) else None,
         _was_sparse=data.X.is_sparse,
         l1=penalty.l1,
+        _infimum=0.0 if outcome.ending == Status.SEPARATED else outcome.point.cost,
         _leaks=tuple(leaks.tolist()),
         **baselines.likelihood(plain_cost * data.response.weight_sum, parameters)._asdict(),
     )

@@ -24,13 +24,15 @@ class _Statistics(NamedTuple):
 
 
 class Inference(_Statistics):
-    """Wald statistics in float64, in the order of `names`: the bias first where there is one. It prints as a table.
+    """The coefficients' statistics in float64, in the order of `names`: the bias first. It prints as a table.
 
     NaN marks a value that is not valid. An estimate with no finite best value is infinite.
 
     Attributes:
         estimates, std_errors, z_values, p_values: for each coefficient.
-        lower, upper: the ends of its interval.
+        lower, upper, level: the ends of each coefficient's interval, and its level.
+        kind: of the standard errors: model-based, robust or clustered.
+        is_profile: whether the p values and intervals come from Firth's profile likelihood. Else they are Wald's.
 
     >>> table = fit([[1], [2], [3], [4], [5], [6]], [0, 0, 1, 0, 1, 1]).inference()
     >>> table.names, table.p_values
@@ -38,9 +40,9 @@ class Inference(_Statistics):
     """
 
     names: Sequence[str] = ()
-    level: float | None = None  # of the intervals
-    kind: str = ""  # of the standard errors
-    is_profile: bool = False  # whether the p values and intervals come from the likelihood, and not from those errors
+    level: float | None = None
+    kind: str = ""
+    is_profile: bool = False
 
     def only(self, rows: list[int]) -> "Inference":
         """These rows of the table."""

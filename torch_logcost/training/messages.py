@@ -15,7 +15,7 @@ def reason_for_labels(endings: list[tuple[Status, str]]) -> str:
         if status != Status.CONVERGED:
             failed.setdefault("only one class" if reason == ONE_CLASS else status, []).append(label)
     if not failed:
-        return "Each label's J is at its minimum."
+        return "Each label's cost is at its minimum."
     groups = "; ".join(
         f"{listed('label', list(map(str, labels[:NAMES_SHOWN])), len(labels))} ({what})"
         for what, labels in failed.items()
@@ -57,11 +57,15 @@ def _ending(outcome: Outcome) -> str:
             )
         case Status.MAX_ITER:
             advice = "leave lr out" if settings.lr else "use solver auto" if settings.solver == "gd" else "raise l2"
-            return f"J was still falling after max_iter = {settings.max_iter} steps. Raise max_iter, or {advice}."
+            advice = f", or {advice}" * (not outcome.is_firth)
+            return f"J was still falling after max_iter = {settings.max_iter} steps. Raise max_iter{advice}."
         case Status.STALLED:
             doubt = f"may be {gap:.1g} above its minimum" if gap < outcome.point.cost else "may be far from its minimum"
             return (
                 f"No step lowers J, which {doubt}. "
                 "Look for fill values, huge offsets and nearly dependent columns, or raise l2."
             )
-    return "J with Firth's penalty is at its minimum." if outcome.is_firth else "J is at its minimum."
+    penalty = (
+        " with Firth's penalty" * outcome.is_firth + " with the penalty" * outcome.objective.penalty.biases_estimates
+    )
+    return f"J{penalty} is at its minimum."

@@ -89,6 +89,7 @@ class FitResult:
     deviance: float = math.nan
     null_deviance: float = math.nan
     aic: float = math.nan
+    _infimum: float = 0.0  # of the cost, if the fit got to its end
     _leaks: tuple[int, ...] = ()  # the separating columns that give the label away
 
     @property
