@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import expit, log_expit
+from scipy.special import log_expit
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import assert_all_finite, check_consistent_length, column_or_1d, compute_class_weight
@@ -143,7 +143,9 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):
         Returns:
             (m, 2), in the order of `classes_`.
         """
-        return expit(self._both_logits(X))
+        odds_against = -self._both_logits(X)
+        with np.errstate(over="ignore"):  # NumPy's exp is several times as fast as SciPy's expit
+            return 1 / (1 + np.exp(odds_against, out=odds_against))
 
     def predict_log_proba(self, X: Matrix) -> np.ndarray:
         """The logarithms of `predict_proba`, exact in both tails.

@@ -11,7 +11,7 @@ from .._transfers import to_device
 from ..modules import LogisticUnit
 from .data.dataset import Dataset
 from .data.inputs import Inputs
-from .data.layout import dot
+from .data.products import dot
 from .diagnostics.covariance import Optimum
 from .diagnostics.leaks import leaking_columns, observations
 from .diagnostics.rank import shortest_equivalent, support

@@ -16,7 +16,7 @@ from .curvature.hessian import Hessian
 from .curvature.sample import Sample
 from .curvature.schedule import Curvature
 from .data.dataset import Dataset
-from .data.layout import dot
+from .data.products import dot
 from .objective import Objective, Point
 from .penalties import Penalty
 from .set_aside import Outcome

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from .data.layout import Layout, dot
+from .data.layout import Layout
+from .data.products import dot
 
 
 class Penalty:

@@ -35,15 +35,19 @@ class WorkingSet:
     ) -> Outcome:
         history, thresholds = [point.cost], objective.penalty.thresholds(self._data.layout)
         wanted = self._is_wanted(point, thresholds, 0.0)
+        # Most columns that a weaker penalty seems to want are not, once those in the set have made room for it.
+        is_last_set = self._curvature is not None
         while True:
-            if self._curvature is None or (wanted & ~self._is_chosen).any():
+            if self._curvature is None or ((wanted & ~self._is_chosen).any() and not is_last_set):
                 self._curvature = self._choose(point, thresholds, wanted)
             rest = settings._replace(max_iter=settings.max_iter - len(history) + 1)
             part = Objective(self._part, objective.penalty.of_columns(self._kept[:-1]))
             start = Point(point.theta[self._kept], point.cost, point.gradient[self._kept])
+            height, steps = (0.0, min(1, rest.max_iter)) if is_last_set else (ROUGH_GAP * point.cost, rest.max_iter)
+            is_last_set = False
             if (wanted & ~self._is_chosen).any():  # the set is too small, so its own minimum is not worth a proof
-                solver = Solver(part, self._curvature, rest, start, report)
-                point = self._widened(objective, solver.approach(ROUGH_GAP * point.cost), start, point)
+                solver = Solver(part, self._curvature, rest._replace(max_iter=steps), start, report)
+                point = self._widened(objective, solver.approach(height), start, point)
                 history += solver.state.history[1:]
                 wanted = self._is_wanted(point, thresholds, 0.0)
                 continue

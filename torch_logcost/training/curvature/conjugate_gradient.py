@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..data.layout import dot
+from ..data.products import dot
 from ..penalties import Penalty
 from .hessian import Hessian
 

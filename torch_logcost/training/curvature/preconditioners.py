@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..data.layout import dot
+from ..data.products import dot
 from ..objective import Point
 from ..penalties import Penalty
 from .factor import RESOLVED, Factor

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import backend_for
-from ..data.layout import dot
+from ..data.products import dot, times
 from ..objective import Point
 from ..penalties import Penalty
 from .conjugate_gradient import conjugate_gradient
@@ -22,6 +22,8 @@ ROUNDS = 10  # of finding a support and solving on it; the outer loop goes on fr
 THOROUGH_ROUNDS = 5  # times as many
 SWEEPS = 20  # of coordinate descent in a round: about the time of a factor; 5 to 40 tied on a wide path
 DEAR_SUPPORT = 300  # columns, from which a factor costs more than a step
+# Steps that gain more of the cost than this may be slow for want of a new matrix; smaller ones are slow by the sweeps.
+LONG_STEP = 1e-4
 SETTLED_SWEEP = 1e-6  # a sweep that adds less than this share to the gain needs no factor after it
 DAMPING = {torch.float32: 1e-6, torch.float64: 1e-15}  # on a unit diagonal, so that dependent columns have a factor
 # Levenberg's, as shares of the diagonal. It grows while steps are cut back, as on a support with dependent columns.
@@ -38,6 +40,7 @@ class Proximal(ABC):
     noise = EPSILON**2
     _is_thorough = False
     passes = 0  # over the rows, that it has made
+    sweep_time = 0.0  # of its long steps, in nanoseconds, as all ranks reckon it
 
     def __init__(self, hessian: Hessian, penalty: Penalty, free: np.ndarray) -> None:
         self.hessian, self._penalty, self._free, self._data = hessian, penalty, free, hessian.data
@@ -134,6 +137,12 @@ class ProximalByGram(Proximal):
         self._matrix, self._scale = gram.symmetric(penalty)
         self._factored: tuple[np.ndarray, Factor] | None = None
 
+    def newton_step(self, point: Point) -> np.ndarray:
+        step = super().newton_step(point)
+        if self.fall(point, step) > LONG_STEP * point.cost:
+            self.sweep_time += 0.15 * SWEEPS * np.count_nonzero(point.theta) * len(self._free)
+        return step
+
     def _find_support(self, x: np.ndarray, slopes: np.ndarray) -> bool:
         support = self.is_free & ((x != 0) | (self.thresholds == 0))
         if self._factored and np.array_equal(self._factored[0], support) and not self._entering(x, slopes).any():
@@ -164,10 +173,8 @@ class ProximalByGram(Proximal):
         return -self._factored[1].solve(gradient)
 
     def _times(self, vector: np.ndarray) -> np.ndarray:
-        scaled, product = torch.from_numpy(vector[self._free] * self._scale), np.zeros_like(vector)
-        product[self._free] = (
-            backend_for(scaled).product(self._matrix, None, scaled, False, False).numpy() * self._scale
-        )
+        product = np.zeros_like(vector)
+        product[self._free] = times(self._matrix.numpy(), vector[self._free] * self._scale) * self._scale
         return product
 
 

@@ -197,7 +197,8 @@ class LassoCurvature(Curvature):
         self._age_at_begin = self.age
 
     def has_paid_for_matrix(self) -> bool:
-        return self._gram is None or super().has_paid_for_matrix()  # without one, a new model costs two passes
+        """Without one, a new model costs two passes. On a large support, the sweeps cost more than the passes."""
+        return self._gram is None or self.age + self.preconditioner.sweep_time / self.pass_time() >= self.matrix_price()
 
     def rebuild(self, theta: np.ndarray, penalty: Penalty, exact: bool = False) -> None:
         self._spent += self.preconditioner.passes if self.preconditioner else 0

@@ -14,7 +14,8 @@ from ..._transfers import Sums, appended, to_device
 from ...kernels import backend_for, torch_ops
 from ...kernels.contract import Batch, Labels
 from .blocks import RowBlocks
-from .layout import Layout, dot
+from .layout import Layout
+from .products import dot
 
 
 def _runs(X: Tensor, columns: int) -> list[slice]:

@@ -40,8 +40,3 @@ class Layout(NamedTuple):
     def bias_first(self, theta: np.ndarray) -> np.ndarray:
         """The order of a table of coefficients."""
         return np.roll(theta, 1, -1)[..., int(not self.has_bias) :]
-
-
-def dot(a: np.ndarray, b: np.ndarray) -> float:
-    """Long vectors stay out of NumPy's BLAS, which would start threads that spin against torch's."""
-    return float(a.dot(b) if len(a) < 8192 else np.einsum("i,i", a, b))

@@ -20,7 +20,7 @@ from ..curvature.hessian import Hessian
 from ..curvature.preconditioners import EPSILON, Factored
 from ..curvature.sample import Chunk, Sample
 from ..curvature.schedule import Curvature
-from ..data.layout import dot
+from ..data.products import dot
 from ..objective import Objective, Point
 from .dual_point import RowShifts
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..curvature.preconditioners import EPSILON
 from ..curvature.proximal import Proximal
 from ..curvature.schedule import Curvature
-from ..data.layout import dot
+from ..data.products import dot
 from ..objective import Objective, Point
 from .certificate import BACKWARD_ERROR, MAX_FLOOR, MAX_SWAMPING, MAX_T, Certificate
 from .dual_point import RowShifts

@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from ..data.layout import dot
+from ..data.products import dot
 from ..firth import FirthCost
 from ..objective import Point
 from .covariance import Optimum

@@ -3,11 +3,9 @@
 import math
 
 import numpy as np
-import torch
 
-from ...kernels import backend_for
 from ..curvature.schedule import Curvature
-from ..data.layout import dot
+from ..data.products import dot, times
 from ..objective import Objective, Point
 from ..state import State
 from .line_search import NEWTON_WOLFE, WOLFE, line_search
@@ -35,7 +33,7 @@ class Memory:
         slot, used = self._store(point, newton_step), len(self._slots)
         stored = self._vectors[:used].reshape(2 * used, len(newton_step))
         with_gradient = np.zeros((self._size, 2))
-        with_gradient[:used] = _times(stored, point.gradient).reshape(used, 2)
+        with_gradient[:used] = times(stored, point.gradient).reshape(used, 2)
         if slot is not None and self._before is not None:
             newest = self._with_changes[slot, :, slot].copy()
             self._with_changes[:, :, slot], self._with_changes[slot, :, slot] = with_gradient - self._before[2], newest
@@ -50,7 +48,7 @@ class Memory:
         mix = np.empty((used, 2))
         mix[order, 0] = (self._rate * (with_gradient[order, 1] - ypy_shares) - sy.diagonal() * shares) @ inverse
         mix[order, 1] = self._rate * shares
-        return self._rate * newton_step + _times(stored.T, mix.ravel())
+        return self._rate * newton_step + times(stored.T, mix.ravel())
 
     def _store(self, point: Point, newton_step: np.ndarray) -> int | None:
         """Learns from the step that led here, if J curved along it, and gives its slot."""
@@ -70,16 +68,6 @@ class Memory:
         self._vectors[slot, 0], self._vectors[slot, 1] = step, solved
         self._with_changes[slot, :, slot] = curvature, length
         return slot
-
-
-def _times(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    """Large products stay out of NumPy's BLAS, which would start threads that spin against torch's."""
-    if matrix.size < 8192:
-        return matrix @ vector
-    values = torch.from_numpy(vector)
-    is_transposed = not matrix.flags.c_contiguous
-    rows = torch.from_numpy(matrix.T if is_transposed else matrix)
-    return backend_for(values).product(rows, None, values, False, is_transposed).numpy()
 
 
 class Lbfgs(StepRule):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.layout import dot
+from ..data.products import dot
 from ..objective import Point
 
 MAX_TRIALS = 40

@@ -13,7 +13,7 @@ from ...kernels import backend_for
 from ...kernels.contract import Batch
 from ..curvature.kernel_matrix import KernelMatrix
 from ..data.dataset import Dataset
-from ..data.layout import dot
+from ..data.products import dot
 from ..objective import Objective, Point
 from ..penalties import Penalty
 from .lbfgs import Memory
