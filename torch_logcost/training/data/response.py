@@ -23,7 +23,7 @@ class _Tally(NamedTuple):
     highest: float
     positive: float
     fractions: float  # 0 if all labels are whole
-    nonzeros: float
+    least_size: float
     negative: float
     weight_sum: float
     least_weight: float = 1.0  # above 0
@@ -168,14 +168,14 @@ class Response:
         y = labels.double()
         low, high = y.aminmax()
         fractions = y.frac().abs_().sum() if labels.is_floating_point() else y.new_zeros(())
-        nonzeros = labels.count_nonzero()
+        least_size = y.abs().amin() if labels.dtype.is_signed else low
         y = y if labels.dtype == torch.bool else y.clamp(0, 1)
         if weight is None:
-            return torch.stack([low, high, y.sum(), fractions, nonzeros])
+            return torch.stack([low, high, y.sum(), fractions, least_size])
         weight = weight.double()
         least, lightest = weight.where(weight > 0, math.inf).min(), weight.min()
         return torch.stack(
-            [low, high, weight @ y, fractions, nonzeros, weight @ (1 - y), weight.sum(), least, lightest]
+            [low, high, weight @ y, fractions, least_size, weight @ (1 - y), weight.sum(), least, lightest]
         )
 
     def _add_up(self, shards: list[list[_Tally]]) -> None:
@@ -191,7 +191,7 @@ class Response:
         slack = target_slack(self._y.dtype, torch.float64)
         for rows, tally in zip(self.runs(), tallies, strict=True):
             is_in_range = (-1 if self._is_signed else -slack) <= tally.lowest <= tally.highest <= 1 + slack
-            if self._is_signed and (tally.fractions or tally.nonzeros < rows.stop - rows.start or not is_in_range):
+            if self._is_signed and (tally.fractions or tally.least_size < 1 or not is_in_range):
                 y = self._y[rows].double()
                 refuse("y", y, y.abs() != 1, "hold only −1 and +1, since it holds −1", rows.start)
             elif not is_in_range:
