@@ -56,7 +56,7 @@ def hardware(device: torch.device) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
-    parser.add_argument("--quick", action="store_true", help="only the README's figures, in five minutes")
+    parser.add_argument("--quick", action="store_true", help="only the README's figures")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
