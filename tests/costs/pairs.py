@@ -1,5 +1,7 @@
 """One rank of a SigLIP loss and of a head under FSDP2, each checked against the whole batch's textbook formula."""
 
+import os
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -34,5 +36,8 @@ for labels in (1, 300):
     fully_shard(unit, mesh=init_device_mesh("cpu", (ranks,)))
     unit(X[mine], y[mine]).backward()
     assert_near(unit.weight.grad.full_tensor(), expected, 1e-12)
-print("agrees")
-dist.destroy_process_group()
+print("agrees", flush=True)
+dist.barrier()
+# FSDP2 keeps gloo's threads alive past destroy_process_group, and one that frees a tensor while Python shuts down
+# aborts the process (pytorch/pytorch#190489). So leave without a shutdown.
+os._exit(0)
