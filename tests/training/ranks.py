@@ -12,11 +12,13 @@ import sales
 import scipy.sparse
 import torch
 import torch.distributed as dist
-from reference import base_data, coefficients
+from reference import base_data, coefficients, correlated
 
 from torch_logcost import LogisticUnit, fit, fit_path
 from torch_logcost.training.objective import Objective
 from torch_logcost.training.steps import subsample
+
+WIDE_PATH = np.geomspace(0.01, 0.004, 5)
 
 
 def problems():
@@ -97,6 +99,9 @@ def main(rank, store):
         for name, (X, y, options) in problems().items()
     }
     X, y = base_data(300)
+    wide, labels = correlated(300, 2000)
+    path = fit_path(wide[rank::3], labels[rank::3], l1s=WIDE_PATH, group=group)
+    found["wide path"] = [result.cost for result in path]
     found["path"] = [result.cost for result in fit_path(X[rank::3], y[rank::3], [1, 0.01], group=group)]
     frame, names = sorted_frame()
     shard = slice(100 * rank, 100 * rank + 100)

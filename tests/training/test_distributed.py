@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import ranks
-from reference import ROOT, base_data, run_python
+from reference import ROOT, base_data, correlated, run_python
 
-from torch_logcost import fit
+from torch_logcost import fit, fit_path
 
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -32,6 +32,8 @@ def test_three_ranks_with_an_empty_and_a_one_class_shard(tmp_path):
         assert first[name][1] == pytest.approx(numbers, rel=1e-6), name
     X, y = base_data(300)
     assert first["path"] == pytest.approx([fit(X, y, l2=l2).cost for l2 in (1, 0.01)], rel=1e-12)
+    alone = fit_path(*correlated(300, 2000), l1s=ranks.WIDE_PATH)
+    assert first["wide path"] == pytest.approx([result.cost for result in alone], rel=1e-12)
     assert first["ddp"] == pytest.approx(ranks.ddp_gradient(X, y, lambda unit: unit), rel=1e-12)
     assert first["frame"] == repr(fit(*ranks.sorted_frame()).inference())
     causes = ["X[0, 0] is nan", "(5,)", "is 2", "number of columns is 1", "l2 is [(0.0, 1.0)]", "TypeError"]

@@ -13,8 +13,10 @@ from sklearn.linear_model import LogisticRegression as Theirs
 
 from torch_logcost import fit, fit_path
 from torch_logcost.sklearn import LogisticRegression
-from torch_logcost.training import working_set
-from torch_logcost.training.curvature import schedule
+from torch_logcost.training import continuation, working_set
+from torch_logcost.training.curvature import schedule, submatrices
+from torch_logcost.training.objective import Point
+from torch_logcost.training.solver import Solver
 
 both_forms = pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 
@@ -75,6 +77,70 @@ def test_paths_and_cold_starts_on_wide_sparse_and_tall_data(problem, dtype):
     assert not results[0].unit.weight.any() and 20 < results[-1].unit.weight.count_nonzero() < min(X.shape)
     for result in (*results, fit(X, y, l1=results[-1].l1)):
         assert_optimal(result, X, y, tolerance=1e-5 if dtype == "f4" else 1e-7)
+
+
+def test_a_wide_path_and_a_cold_start_take_few_steps_and_factors(monkeypatch):
+    X, y = correlated(600, 5000, "f4")
+    l1s, sizes = np.abs(X.T @ (y - y.mean())).max() / 600 * np.geomspace(1, 0.01, 40), []
+    factor = submatrices._damped_cholesky
+    monkeypatch.setattr(submatrices, "_damped_cholesky", lambda matrix: sizes.append(len(matrix)) or factor(matrix))
+    results = fit_path(X, y, l1s=l1s)
+    factors, cold = sum(size > 150 for size in sizes), fit(X, y, l1=l1s[-1])
+    assert 0 < factors <= 20 and sum(result.iterations for result in results) <= 175 and cold.iterations <= 26
+    for result in (*results, cold):
+        assert (np.diff(result.history) <= 1e-9 * result.cost).all() and result.history[-1] == pytest.approx(
+            result.cost
+        )
+    assert [ends_as("max_iter", X, y, l1=l1s[-1], max_iter=most).iterations for most in (1, 2, 7)] == [1, 2, 7]
+
+
+def test_a_guessed_gradient_proves_nothing(monkeypatch):
+    """The guess is the minimum on half of the columns, and hides that the others want to move."""
+    X, y = correlated(300, 3000)
+    hidden = fit(X * (np.arange(3000) < 1500), y, l1=0.03)
+
+    def guess(predictor, l1):
+        return Point(
+            predictor._data.design.from_user(hidden._estimates), np.nan, np.append(np.linspace(l1 / 2, 0, 3000), 0)
+        )
+
+    monkeypatch.setattr(continuation.Predictor, "guess", guess)
+    assert_optimal(result := fit(X, y, l1=0.03, tol=1e-12), X, y, tolerance=1e-5)
+    assert result.history[1] == pytest.approx(hidden.cost) and result.cost < 0.99 * hidden.cost
+
+
+def test_no_solver_starts_from_a_guessed_gradient(monkeypatch):
+    """Here the guess wants more columns than a set may take at once."""
+    guess, begin, errors = continuation.Predictor.guess, Solver.__init__, []
+
+    def wild(predictor, l1):
+        return (found := guess(predictor, l1)) and found._replace(gradient=found.gradient + 1)
+
+    def checked(solver, objective, curvature, settings, point, report):
+        errors.append(np.abs(objective.evaluate(point.theta).gradient - point.gradient).max())
+        begin(solver, objective, curvature, settings, point, report)
+
+    monkeypatch.setattr(continuation.Predictor, "guess", wild)
+    monkeypatch.setattr(Solver, "__init__", checked)
+    fit_path(*correlated(200, 3000), l1s=np.geomspace(0.1, 0.03, 8))
+    assert len(errors) >= 8 and max(errors) < 1e-12
+
+
+def test_tied_columns_do_not_take_turns():
+    X, y = base_data(40)
+    X = np.repeat(X, 400, 1)
+    strongest = np.abs(X.T @ (y - y.mean())).max() / 40
+    for result in fit_path(X, y, 1e-3, l1s=strongest * np.array([1 - 1e-15, 0.3])):
+        assert_optimal(result, X, y)
+        assert result.iterations < 40
+
+
+def test_many_nearly_dependent_columns_can_leave_the_support():
+    random = np.random.default_rng(0)
+    X = random.standard_normal((200, 400))
+    X, y = X + 1000, X @ random.standard_normal(400) > 0
+    result = fit(X, y, l1=1e-4, bias=False, max_iter=150)
+    assert_optimal(result, X, y, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("l2", [0, 1e-3])

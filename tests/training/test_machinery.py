@@ -13,6 +13,7 @@ from torch_logcost.training.curvature.gram import Gram
 from torch_logcost.training.curvature.hessian import Hessian
 from torch_logcost.training.curvature.kernel_matrix import KernelMatrix
 from torch_logcost.training.curvature.sample import Sample
+from torch_logcost.training.curvature.submatrices import Submatrices
 from torch_logcost.training.objective import Point
 from torch_logcost.training.penalties import Penalty
 from torch_logcost.training.steps.lbfgs import Memory
@@ -181,6 +182,22 @@ def test_the_factor_resolves_what_the_gram_matrix_alone_cannot(form, closeness):
     factor = Gram(Hessian.at(Sample(data), theta), np.arange(13), single=True).factor(Penalty())
     whitened = factor.whiten(torch.tensor(np.column_stack([X - data.design.shift, np.ones(500)]))).double()
     assert_near(whitened.T @ whitened / 2000, np.eye(13), 1e-4)
+
+
+@pytest.mark.parametrize(("single", "tolerance"), [(False, 1e-10), (True, 2e-3)])
+def test_one_factor_solves_on_the_supports_near_its_own(monkeypatch, single, tolerance):
+    X, y = correlated(900, 260)
+    data, random, factors, cholesky = dataset(X, y), np.random.default_rng(0), [], torch.linalg.cholesky_ex
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: factors.append(len(matrix)) or cholesky(matrix))
+    system = Submatrices(Gram(Hessian.at(Sample(data), np.zeros(261)), np.arange(261), single), Penalty(), True)
+    matrix = exact_hessian(data, X, np.zeros(261)) / np.outer(system.scale, system.scale)
+    for flipped in ([], [3], [250], [3, 250, 7, 251], [], range(190, 215), range(150, 261)):
+        support = (np.arange(261) < 200) ^ np.isin(np.arange(261), flipped)
+        expected = 1e-60 * random.standard_normal(261) * support
+        found = system.solve(support, matrix @ expected * support)
+        assert_near(found, expected, tolerance)
+        assert not found[~support].any()
+    assert factors == [200, 211]
 
 
 def test_conjugate_gradients_end_at_the_solution():

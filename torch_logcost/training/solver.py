@@ -102,10 +102,11 @@ class Solver:
             self._step()
         return verdict
 
-    def approach(self, height: float) -> Point:
+    def approach(self, height: float, least_steps: int = 0) -> Point:
         """Steps until the estimate is below `height`, with no verdict."""
         self._begin_once()
-        while self.state.estimate > height and not (self._check_steps() or self.state.idle_steps):
+        state = self.state
+        while (state.estimate > height or state.steps < least_steps) and not (self._check_steps() or state.idle_steps):
             self._renew_preconditioner()
             self._step()
         return self.state.point

@@ -61,7 +61,7 @@ class Gram:
         if self._matrix.diagonal().min(initial=1) < LEAST_FLOAT32_DIAGONAL:
             self._widen()
         unit, scale = self._with_unit_diagonal(penalty)
-        return unit.triu().add_(unit.triu_(1).T).contiguous(), scale
+        return unit.triu_().add(unit.T).fill_diagonal_(1).contiguous(), scale
 
     def _widen(self) -> None:
         if self.is_single:

@@ -6,29 +6,26 @@ from itertools import islice
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...kernels import backend_for
 from ..data.products import dot, times
 from ..objective import Point
 from ..penalties import Penalty
 from .conjugate_gradient import conjugate_gradient
-from .factor import Factor
-from .gram import Gram
 from .hessian import Hessian
 from .preconditioners import EPSILON, Diagonal
+from .submatrices import Submatrices
 
 ROUNDS = 10  # of finding a support and solving on it; the outer loop goes on from whatever they reach
 THOROUGH_ROUNDS = 5  # times as many
-SWEEPS = 20  # of coordinate descent in a round: about the time of a factor; 5 to 40 tied on a wide path
+# Of coordinate descent in a round: 5 to 8 tied on wide paths. A small matrix gets as many more as fit in that time.
+SWEEPS, SWEEPS_TIME = 8, 3e4
+ROUND_TIME = 2e5  # of its calls; times are in nanoseconds
 DEAR_SUPPORT = 300  # columns, from which a factor costs more than a step
-# Steps that gain more of the cost than this may be slow for want of a new matrix; smaller ones are slow by the sweeps.
-LONG_STEP = 1e-4
+UNSETTLED_SUPPORT = 0.05  # the share of its columns that the sweeps have changed
 SETTLED_SWEEP = 1e-6  # a sweep that adds less than this share to the gain needs no factor after it
-DAMPING = {torch.float32: 1e-6, torch.float64: 1e-15}  # on a unit diagonal, so that dependent columns have a factor
 # Levenberg's, as shares of the diagonal. It grows while steps are cut back, as on a support with dependent columns.
 LEAST_DAMPING, FIRST_DAMPING, MOST_DAMPING = 1e-7, 1e-2, 1.0
-RESOLVED_DAMPINGS = 10
 LENGTHS = (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64)
 SOLVED = 1e-4  # of a squared residual, that conjugate gradients may leave
 MAX_ITERATIONS = 300
@@ -40,7 +37,7 @@ class Proximal(ABC):
     noise = EPSILON**2
     _is_thorough = False
     passes = 0  # over the rows, that it has made
-    sweep_time = 0.0  # of its long steps, in nanoseconds, as all ranks reckon it
+    time = 0.0  # of its steps, as all ranks reckon it
 
     def __init__(self, hessian: Hessian, penalty: Penalty, free: np.ndarray) -> None:
         self.hessian, self._penalty, self._free, self._data = hessian, penalty, free, hessian.data
@@ -61,18 +58,22 @@ class Proximal(ABC):
     def step(self, theta: np.ndarray, gradient: np.ndarray, exactly: bool = False) -> np.ndarray:
         """To the minimum of the model that has this gradient at θ. It is summed apart from θ, which would round it."""
         x, slopes, step = theta.copy(), gradient.copy(), np.zeros_like(theta)
-        is_whole = True
-        for _ in range(ROUNDS * (THOROUGH_ROUNDS if self._is_thorough else 1)):
+        is_whole, rounds = True, ROUNDS * (THOROUGH_ROUNDS if self._is_thorough else 1)
+        while rounds:
             # After a cut step the sweeps would bring straight back the column that it took out.
             if is_whole or not self._is_thorough:
                 before = x.copy()
                 is_settled = self._find_support(x, slopes) and not self._is_thorough
                 step += x - before
-                # While a large support is changing, its factor would serve once, and an inexact step does as well.
-                if not exactly and (is_settled or (self._is_dear(x) and ((before == 0) != (x == 0)).any())):
+                if not exactly and (is_settled or _is_unsettled(before, x)):
                     break
-            move, is_whole = self._descend_on_support(x, slopes)
+            size = np.count_nonzero(x)
+            move, length, is_whole = self._descend_on_support(x, slopes)
             step += move
+            # Nearly dependent columns leave one at a time, and a step that stopped halfway would take them all back.
+            rounds -= is_whole or not (self._is_thorough and np.count_nonzero(x) < size)
+            if length == 1 and not (exactly or self._is_thorough):  # the outer loop mends the rest as quickly
+                break
             if is_whole and not self._entering(x, slopes).any():
                 break
         return self._data.ranks.broadcast(np.where(x == 0, -theta, step))
@@ -81,14 +82,11 @@ class Proximal(ABC):
         """Whether the last solve is known to have seen every direction on its support."""
         return False
 
-    def _is_dear(self, x: np.ndarray) -> bool:
-        return bool(np.count_nonzero(x) > DEAR_SUPPORT)
-
     def _entering(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         return self.is_free & (x == 0) & (np.abs(slopes) > self.thresholds)
 
-    def _descend_on_support(self, x: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, bool]:
-        """Moves x and its slopes. Gives the move, and whether that was the whole step."""
+    def _descend_on_support(self, x: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, float, bool]:
+        """Moves x and its slopes. Gives the move, the step's length, and whether no column stopped at 0."""
         signs = self._signs(x, slopes) * (self.thresholds > 0)
         support = self.is_free & ((signs != 0) | (self.thresholds == 0))
         downhill = (slopes + self.thresholds * signs) * support
@@ -106,7 +104,7 @@ class Proximal(ABC):
         self._note_step(is_cut=length < 1)
         x += move
         slopes += change
-        return move, bool(crossings.min() > 1)
+        return move, length, bool(crossings.min() > 1)
 
     def _note_step(self, is_cut: bool) -> None:  # noqa: B027
         pass
@@ -127,65 +125,58 @@ class Proximal(ABC):
     def _times(self, vector: np.ndarray) -> np.ndarray: ...
 
 
+def _is_unsettled(before: np.ndarray, after: np.ndarray) -> bool:
+    """While a large support changes this much, its factor would serve once, and the sweeps alone do as well."""
+    size = np.count_nonzero(after)
+    return bool(size > DEAR_SUPPORT and np.count_nonzero((before == 0) != (after == 0)) > UNSETTLED_SUPPORT * size)
+
+
 class ProximalByGram(Proximal):
     """Coordinate descent finds the support (Friedman et al., 2010), and a Cholesky factor solves on it."""
 
-    def __init__(self, gram: Gram, penalty: Penalty, is_thorough: bool) -> None:
-        super().__init__(gram.hessian, penalty, gram.free)
+    def __init__(self, system: Submatrices, penalty: Penalty, is_thorough: bool) -> None:
+        super().__init__(system.gram.hessian, penalty, system.gram.free)
         # Between nearly dependent columns the sweeps crawl, and seem to have settled.
         self._is_thorough = is_thorough
-        self._matrix, self._scale = gram.symmetric(penalty)
-        self._factored: tuple[np.ndarray, Factor] | None = None
+        self._system, self._matrix, self._scale = system, system.matrix, system.scale
 
     def newton_step(self, point: Point) -> np.ndarray:
-        step = super().newton_step(point)
-        if self.fall(point, step) > LONG_STEP * point.cost:
-            self.sweep_time += 0.15 * SWEEPS * np.count_nonzero(point.theta) * len(self._free)
-        return step
+        self.time += ROUND_TIME + SWEEPS * self._sweep_time(point.theta)
+        return super().newton_step(point)
+
+    def _sweep_time(self, x: np.ndarray) -> float:
+        return (len(self._free) + 1) * (5 + 0.08 * np.count_nonzero(x))
 
     def _find_support(self, x: np.ndarray, slopes: np.ndarray) -> bool:
         support = self.is_free & ((x != 0) | (self.thresholds == 0))
-        if self._factored and np.array_equal(self._factored[0], support) and not self._entering(x, slopes).any():
+        if self._system.has_solved_on(support[self._free]) and not self._entering(x, slopes).any():
             return False
         free, scale = self._free, self._scale
         before = x[free] * scale
         values, gradient = before.copy(), slopes[free] / scale
         limits, at, slopes_at = map(torch.from_numpy, (self.thresholds[free] / scale, values, gradient))
+        sweeps = SWEEPS + int(SWEEPS_TIME / self._sweep_time(x))
         share = backend_for(self._matrix).descend_coordinates(
-            self._matrix, limits, at, slopes_at, SWEEPS, SETTLED_SWEEP
+            self._matrix, limits, at, slopes_at, sweeps, SETTLED_SWEEP
         )
         x[free], slopes[free] = np.where(values == before, x[free], values / scale), gradient * scale
         return share <= SETTLED_SWEEP
 
     def resolves(self) -> bool:
-        least = RESOLVED_DAMPINGS * DAMPING[self._matrix.dtype]
-        return self._factored is not None and self._factored[1].least_singular_value ** 2 > least
+        return self._system.resolves()
 
     def _signs(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         return np.sign(x)
 
     def _solve(self, support: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        if self._factored is None or not np.array_equal(self._factored[0], support):
-            places = np.flatnonzero(support[self._free])
-            chosen = torch.from_numpy(places)
-            lower = _damped_cholesky(self._matrix.index_select(0, chosen).index_select(1, chosen))
-            self._factored = support, Factor(self._data.alone(), self._free[places], self._scale[places], lower.T)
-        return -self._factored[1].solve(gradient)
+        step, free = np.zeros_like(gradient), self._free
+        step[free] = -self._system.solve(support[free], gradient[free] / self._scale) / self._scale
+        return step
 
     def _times(self, vector: np.ndarray) -> np.ndarray:
         product = np.zeros_like(vector)
         product[self._free] = times(self._matrix.numpy(), vector[self._free] * self._scale) * self._scale
         return product
-
-
-def _damped_cholesky(matrix: Tensor) -> Tensor:
-    damping = DAMPING[matrix.dtype]
-    while True:
-        matrix.diagonal().add_(damping)
-        lower, failed = torch.linalg.cholesky_ex(matrix)
-        if not failed or damping > 1:
-            return lower
-        damping *= 30
 
 
 class ProximalByRows(Proximal):

@@ -13,6 +13,7 @@ from .hessian import Hessian
 from .preconditioners import Diagonal, Factored
 from .proximal import ProximalByGram, ProximalByRows
 from .sample import Sample, usual_size
+from .submatrices import Submatrices
 
 MAX_MATRIX_COLUMNS = 8192
 WORTH_PASSES = 40  # about what a factor saves over a diagonal on correlated columns
@@ -20,9 +21,9 @@ EVEN_BUILDS = 2  # after these, slow progress may be the sample's fault
 SLOW_PATH_PASSES = 6  # for one penalty; a new factor then serves all that follow
 MAX_GROWN_SAMPLE = 2**18
 # What a matrix may cost the lasso. Sparse columns are near orthogonal, so conjugate gradients do well on them.
-SPARSE_LASSO_PASSES, DENSE_LASSO_PASSES = 40, 600
-QUICK_LASSO_BUILDS = 4  # for one penalty; more suggest columns that float32 cannot tell apart
-FACTORS_PER_FIT = 50
+SPARSE_LASSO_PASSES, DENSE_LASSO_PASSES = 200, 600
+QUICK_LASSO_BUILDS = 8  # for one penalty; more suggest columns that float32 cannot tell apart
+MATRICES_PER_FIT = 5
 MAX_LASSO_COLUMNS = 4096  # a factor is needed for each support, not just once
 
 
@@ -179,11 +180,12 @@ class Curvature:
 class LassoCurvature(Curvature):
     """Keeps the model of J on a working set of columns."""
 
-    def __init__(self, data: Dataset, free: np.ndarray) -> None:
+    def __init__(self, data: Dataset, free: np.ndarray, spent: int = 0) -> None:
         super().__init__(data)
         self.free, self._sample_size = free, usual_size(data, len(free))
         self._is_thorough = False
-        self._spent = 0  # passes, by conjugate gradients
+        self._system: Submatrices | None = None
+        self.spent = spent  # passes by conjugate gradients, on this set and those before it
 
     def of(self, data: Dataset) -> "LassoCurvature":
         return LassoCurvature(data, np.intersect1d(self.free, np.flatnonzero(data.is_variable)))
@@ -193,16 +195,16 @@ class LassoCurvature(Curvature):
         if self._gram is None or (was_slow and self.has_paid_for_matrix()):
             self.rebuild(theta, penalty)
         else:
-            self.preconditioner, self._built_at = ProximalByGram(self._gram, penalty, self._is_thorough), None
+            self.preconditioner, self._built_at = self._model(self._gram, penalty), None
         self._age_at_begin = self.age
 
     def has_paid_for_matrix(self) -> bool:
-        """Without one, a new model costs two passes. On a large support, the sweeps cost more than the passes."""
-        return self._gram is None or self.age + self.preconditioner.sweep_time / self.pass_time() >= self.matrix_price()
+        """Without one, a new model costs two passes. With one, its steps may cost more than their passes."""
+        return self._gram is None or self.age + self.preconditioner.time / self.pass_time() >= self.matrix_price()
 
     def rebuild(self, theta: np.ndarray, penalty: Penalty, exact: bool = False) -> None:
-        self._spent += self.preconditioner.passes if self.preconditioner else 0
-        worth = (SPARSE_LASSO_PASSES if self.data.X.is_sparse else DENSE_LASSO_PASSES) + self._spent / FACTORS_PER_FIT
+        self.spent += self.preconditioner.passes if self.preconditioner else 0
+        worth = (SPARSE_LASSO_PASSES if self.data.X.is_sparse else DENSE_LASSO_PASSES) + self.spent / MATRICES_PER_FIT
         if len(self.free) > MAX_LASSO_COLUMNS or (self.matrix_price() > worth and self._gram is None and not exact):
             self._install(ProximalByRows(self.whole_hessian(theta), penalty, self.free), theta)
             return
@@ -210,4 +212,9 @@ class LassoCurvature(Curvature):
         if exact or self._builds > QUICK_LASSO_BUILDS:
             self._is_thorough, self._single = True, False
         self._gram = Gram(self.whole_hessian(theta), self.free) if exact else self._sampled_gram(theta)
-        self._install(ProximalByGram(self._gram, penalty, self._is_thorough), theta)
+        self._install(self._model(self._gram, penalty), theta)
+
+    def _model(self, gram: Gram, penalty: Penalty) -> ProximalByGram:
+        if self._system is None or self._system.gram is not gram or not self._system.serves(penalty):
+            self._system = Submatrices(gram, penalty, may_border=not self._is_thorough)
+        return ProximalByGram(self._system, penalty, self._is_thorough)

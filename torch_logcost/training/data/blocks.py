@@ -99,7 +99,7 @@ class RowBlocks:
         if self.is_sparse:
             part: Any = to_scipy(self._X)[:, columns]  # type: ignore[arg-type]
         elif isinstance(self._X, Tensor):
-            part = self._X.index_select(1, to_device(columns, self._X.device))
+            part = self._X.gather(1, to_device(columns, self._X.device).expand(self.rows, -1))
         else:
             part = self._X[:, columns]
         return RowBlocks(part, self.device)
