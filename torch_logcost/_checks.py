@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .kernels.contract import Batch, Loss, target_slack, working_dtype
 
+_FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
 NUMBER: Any = (float, int, np.bool_, Real)  # the abstract class is slow to test, so it comes last
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -23,8 +24,10 @@ def check_options(reduction: str, label_smoothing: float = 0.0) -> None:
 def check_tensor(name: str, value: Any, device: torch.device | None = None) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}")
-    if value.dtype.is_complex:
-        raise TypeError(f"{name} must be real, but is {value.dtype}")
+    if (dtype := value.dtype).is_complex:
+        raise TypeError(f"{name} must be real, but is {dtype}")
+    if dtype.is_floating_point and dtype not in _FLOATS:
+        raise TypeError(f"{name} is {dtype}, in which torch has no arithmetic; convert it to bfloat16 or wider")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}, but the other arguments are on {device}")
 
@@ -42,7 +45,7 @@ def checked_batch(
     if not (
         type(logits) is type(target) is Tensor
         and logits.dtype is target.dtype
-        and logits.dtype.is_floating_point
+        and logits.dtype in _FLOATS
         and logits.shape == target.shape
         and logits.device == target.device
         and logits.layout is target.layout is torch.strided

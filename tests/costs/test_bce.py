@@ -188,6 +188,7 @@ def test_makes_nothing_on_the_default_device(device):
         ({"target": [0, 1]}, TypeError, "target.*list"),
         ({"target": torch.zeros(2, device="meta")}, ValueError, "meta.*cpu"),
         ({"target": torch.zeros(2, dtype=torch.complex64)}, TypeError, "complex64"),
+        (dict.fromkeys(["input", "target"], torch.zeros(2, dtype=torch.float8_e5m2)), TypeError, "input is .*float8"),
         ({"weight": torch.ones(3)}, ValueError, r"weight.*\(3,\).*\(2,\)"),
         ({"pos_weight": torch.ones(2, 2)}, ValueError, r"pos_weight.*\(2, 2\)"),
         ({"mask": torch.ones(2)}, TypeError, "mask.*float32"),

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
@@ -244,6 +245,7 @@ def changed(array, place, value):
         ({"X": changed(X, (1500, 1), np.nan)}, r"X\[1500, 1\] is nan"),
         ({"X": scipy.sparse.csr_array(changed(X, (3, 0), -np.inf))}, r"X\[3, 0\] is -inf"),
         ({"X": X * [1, 1e200]}, "column 1 of X is too large"),
+        ({"X": pa.table({"town": np.where(y, "a", "b"), "mass": X[:, 0] * 1e200})}, "column 'mass' of X is too large"),
         ({"sample_weight": changed(y, 4, -1)}, r"sample_weight\[4\] is -1"),
         ({"sample_weight": 0 * y}, "add up to 0"),
         ({"X": X[:0], "y": y[:0]}, "no rows"),

@@ -189,7 +189,7 @@ def test_one_factor_solves_on_the_supports_near_its_own(monkeypatch, single, tol
     X, y = correlated(900, 260)
     data, random, factors, cholesky = dataset(X, y), np.random.default_rng(0), [], torch.linalg.cholesky_ex
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: factors.append(len(matrix)) or cholesky(matrix))
-    system = Submatrices(Gram(Hessian.at(Sample(data), np.zeros(261)), np.arange(261), single), Penalty(), True)
+    system = Submatrices(Gram(Hessian.at(Sample(data), np.zeros(261)), np.arange(261), single), Penalty())
     matrix = exact_hessian(data, X, np.zeros(261)) / np.outer(system.scale, system.scale)
     for flipped in ([], [3], [250], [3, 250, 7, 251], [], range(190, 215), range(150, 261)):
         support = (np.arange(261) < 200) ^ np.isin(np.arange(261), flipped)

@@ -42,12 +42,18 @@ def train(options: Namespace) -> int:
     with ThreadPoolExecutor(1) as reader:
         reading = reader.submit(_read, options)
         wait([reading], HEAD_START)
+        from ..training.data.centring import naming_columns
         from ..training.fit import fit_quietly
-        from .report import Report, as_json, as_text
 
         if not reading.done():
             fit_quietly(np.eye(3, 2, order="F"), np.array([0.5, 0.4, 0.6]))  # loads numba and the kernels
         data = reading.result()
+    _say_what_was_left_out(data)
+    with _naming_a_full_card(), naming_columns(data.schema.feature_names):
+        return _fit_and_report(data, options)
+
+
+def _say_what_was_left_out(data: Training) -> None:
     for note in data.notes:
         say(note)
     if data.unused:
@@ -56,6 +62,11 @@ def train(options: Namespace) -> int:
     if data.dropped_rows:
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in data.missing.items())
         say(f"Dropped {counted(data.dropped_rows, 'row')} for missing values: {counts}.")
+
+
+def _fit_and_report(data: Training, options: Namespace) -> int:
+    from ..training.fit import fit_quietly
+    from .report import Report, as_json, as_text
 
     held = _held_out_rows(data.y, options.holdout)
     weight = data.weight if not held.any() else ~held * (1.0 if data.weight is None else data.weight)
@@ -71,8 +82,7 @@ def train(options: Namespace) -> int:
         for name in ("l1", "l2", "folds", "firth", "solver", "lr")
         if (value := getattr(options, name)) is not None
     }
-    with _naming_a_full_card():
-        result = fit_quietly(data.X, data.y, **shared, **own)  # the report says how it ended
+    result = fit_quietly(data.X, data.y, **shared, **own)  # the report says how it ended
     result.column_names = data.schema.feature_names
     if options.weight and data.trials is not None:
         _repeat_binomials(result, data, weight)
@@ -101,7 +111,6 @@ def train(options: Namespace) -> int:
         draw(options.plot, report, least, logits, held if held.any() else ~held, _lasso_path(data, result, shared))
     if options.file is None and not options.json:
         print("Data: Wisconsin Diagnostic Breast Cancer (UCI, CC BY 4.0).")
-    if options.file is None and not options.json:
         shown += f"\n\n{_suggestion(options)}"
     print(shown, flush=True)
     return 0 if converged else NOT_CONVERGED
@@ -144,7 +153,7 @@ def _lasso_path(data: Training, result: "FitResult", options: dict[str, Any]) ->
     if not result.l1:
         return []
     l1s = np.geomspace(max(result._strongest_l1, 2 * result.l1), result.l1, PATH_POINTS)
-    with _naming_a_full_card(), warnings.catch_warnings(action="ignore"):  # the report says how the last one ended
+    with warnings.catch_warnings(action="ignore"):  # the report says how the last one ended
         return fit_path(data.X, data.y, result.l2, l1s=l1s, tol=PATH_TOL, **options)
 
 

@@ -74,7 +74,7 @@ def conclude(outcome: Outcome, inputs: Inputs, baselines: Baselines) -> FitResul
         _reason=reason_for(outcome, len(leaks), len(columns) - len(leaks)),
         _estimates=estimates,
         _optimum=optimum,
-        column_names=schema.feature_names if schema and schema.positions is None else None,
+        column_names=inputs.column_names,
         _unused=inputs.unused,
         _infinite=infinite * np.sign(estimates) if len(separating) else None,
         _was_sparse=data.X.is_sparse,

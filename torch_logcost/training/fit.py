@@ -16,7 +16,7 @@ from .._text import counted
 from .conclusion import combine, conclude
 from .cross_validation import cross_validate
 from .data.blocks import RowBlocks
-from .data.centring import centred, refuse_tiny_columns
+from .data.centring import centred, naming_columns, refuse_tiny_columns
 from .data.collectives import Collectives
 from .data.devices import CPU, is_out_of_memory, resolve_device
 from .data.inputs import Inputs, encode_inputs
@@ -222,6 +222,7 @@ def _fit_on(
         torch.no_grad(),
         np.errstate(all="ignore"),
         one_thread_if_forked(),
+        naming_columns(inputs.column_names),
         _progress_bar(options.progress and ranks.rank == 0) as (report, announce),
     ):
         agreed = agreed_by_all(ranks.all_gather(prepare))

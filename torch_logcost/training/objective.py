@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._sparse import map_entries
 from .._transfers import Sums
 from .data.blocks import VIEW_ROWS
 from .data.dataset import Block, Dataset
+from .data.design import column_sums
 from .penalties import Penalty
 
 # As shares of the cost. A smaller change may be rounding; and the height from which float32 can do no more.
@@ -58,6 +60,7 @@ class Objective(NamedTuple):
         def sums(block: Block) -> Sums:
             y = data.response.labels(block.rows).double()
             cancelled = y.minimum(1 - y).mul_(data.response.shares(block.rows))  # in ŷ − y, for a fraction
-            return data.column_sums(block, torch.abs, self.residuals(block, theta).add_(cancelled))
+            sizes = map_entries(data.design.shifted(block.X), torch.abs)
+            return column_sums(sizes, self.residuals(block, theta).add_(cancelled))
 
         return data.add_up(map(sums, data.small_blocks()))

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..._sparse import row_range
-from ..data.dataset import CHUNK_ENTRIES
 from .sample import LEAST_CHUNK_ROWS, Chunk, Sample
 
 KEPT_ROWS = 2**18  # of which the factors are always worth their memory
@@ -58,11 +57,9 @@ class Hessian:
                 self._kept.append(weights)
             yield chunk._replace(weights=weights)
 
-    def small_chunks(self, outputs: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
-        """Rows and their ω, few enough to be copied, and to keep that many outputs for each."""
-        entries = CHUNK_ENTRIES * (8 if self.data.X.is_sparse else 1)
-        X = self.data.X
-        step = max(X.chunk_rows(min(entries, entries * (X.entries // max(X.rows, 1) + 1) // outputs)), LEAST_CHUNK_ROWS)
+    def small_chunks(self, outputs: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Rows and their ω, in the size of `Dataset.small_rows`."""
+        step = max(self.data.small_rows(outputs), LEAST_CHUNK_ROWS)
         for chunk in self.chunks():
             for start in range(0, len(chunk.weights), step):
                 yield row_range(chunk.X, start, start + step), chunk.weights[start : start + step]

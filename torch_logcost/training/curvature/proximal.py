@@ -170,7 +170,8 @@ class ProximalByGram(Proximal):
 
     def _solve(self, support: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         step, free = np.zeros_like(gradient), self._free
-        step[free] = -self._system.solve(support[free], gradient[free] / self._scale) / self._scale
+        solved = self._system.solve(support[free], gradient[free] / self._scale, may_border=not self._is_thorough)
+        step[free] = -solved / self._scale
         return step
 
     def _times(self, vector: np.ndarray) -> np.ndarray:

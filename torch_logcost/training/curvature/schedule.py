@@ -216,5 +216,5 @@ class LassoCurvature(Curvature):
 
     def _model(self, gram: Gram, penalty: Penalty) -> ProximalByGram:
         if self._system is None or self._system.gram is not gram or not self._system.serves(penalty):
-            self._system = Submatrices(gram, penalty, may_border=not self._is_thorough)
+            self._system = Submatrices(gram, penalty)
         return ProximalByGram(self._system, penalty, self._is_thorough)

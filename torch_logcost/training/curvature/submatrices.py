@@ -17,8 +17,8 @@ MOST_BORDER = 1 / 6  # of the factor's columns; such a border has cost about hal
 class Submatrices:
     """`matrix` has a unit diagonal. A support is a mask of its rows."""
 
-    def __init__(self, gram: Gram, penalty: Penalty, may_border: bool) -> None:
-        self.gram, self._ridge, self._may_border = gram, penalty.ridge, may_border
+    def __init__(self, gram: Gram, penalty: Penalty) -> None:
+        self.gram, self._ridge = gram, penalty.ridge
         self.matrix, self.scale = gram.symmetric(penalty)
         self._last: _Cholesky | _Bordered | None = None
         self._factor: _Cholesky | None = None
@@ -29,10 +29,10 @@ class Submatrices:
     def has_solved_on(self, support: np.ndarray) -> bool:
         return self._last is not None and np.array_equal(self._last.support, support)
 
-    def solve(self, support: np.ndarray, right: np.ndarray) -> np.ndarray:
-        """The solution on the support. Both it and `right` are 0 off it."""
+    def solve(self, support: np.ndarray, right: np.ndarray, may_border: bool = True) -> np.ndarray:
+        """The solution on the support. Both it and `right` are 0 off it. A border costs digits, and saves time."""
         if self._last is None or not self.has_solved_on(support):
-            self._last = self._bordered(support) or self._factored(support)
+            self._last = (self._bordered(support) if may_border else None) or self._factored(support)
         size = np.abs(right).max(initial=0) or 1.0  # lengths near 1 keep float32 from underflow
         return self._last.solve((right / size).astype(self.matrix.numpy().dtype)).astype(float) * size
 
@@ -51,7 +51,7 @@ class Submatrices:
 
     def _bordered(self, support: np.ndarray) -> "_Bordered | None":
         factor = self._factor
-        if factor is None or not self._may_border or len(factor.places) < LEAST_BORDERED:
+        if factor is None or len(factor.places) < LEAST_BORDERED:
             return None
         if not 0 < np.count_nonzero(support != factor.support) <= MOST_BORDER * len(factor.places):
             return None

@@ -1,5 +1,8 @@
 """Chooses the shift, and so makes a checked `Dataset`."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -15,6 +18,22 @@ from .response import Response
 PROBE_ROWS = 15
 LEAST_MEAN_SQUARE = 1e-290
 LARGE_SHIFT = 1e4  # a smaller one costs the entries beside it no digits that matter
+
+
+class _Unsquarable(ValueError):
+    def __str__(self) -> str:
+        return "column {!r} of X is too {} to square in float64; rescale it".format(*self.args)
+
+
+@contextlib.contextmanager
+def naming_columns(names: list[str] | None) -> Iterator[None]:
+    """A table's columns are not numbered as X's are."""
+    try:
+        yield
+    except _Unsquarable as error:
+        if names:
+            error.args = names[error.args[0]], *error.args[1:]
+        raise
 
 
 def centred(X: RowBlocks, response: Response, ranks: Collectives, has_bias: bool, is_one_label: bool = True) -> Dataset:
@@ -79,11 +98,11 @@ def _refuse_non_finite(data: Dataset) -> None:
     if not np.isfinite(data.mean_square).all():
         data.ranks.all_gather(find_the_cell)
         column = np.flatnonzero(~np.isfinite(data.mean_square))[0]
-        raise ValueError(f"column {column} of X is too large to square in float64; rescale it")
+        raise _Unsquarable(int(column), "large")
 
 
 def refuse_tiny_columns(data: Dataset) -> None:
     """Their squares underflow, so they would pass for constant. A penalty makes them harmless."""
     is_tiny = data.mean_square < LEAST_MEAN_SQUARE
     if is_tiny.any() and len(columns := np.flatnonzero(is_tiny & (data.mean != 0))):
-        raise ValueError(f"column {columns[0]} of X is too small to square in float64; rescale it")
+        raise _Unsquarable(int(columns[0]), "small")

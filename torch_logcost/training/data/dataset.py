@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import formula
-from ..._sparse import map_entries
-from ..._transfers import Sums, appended, fetched, stacked, to_host
-from ...kernels import backend_for
+from ..._transfers import Sums, fetched, stacked, to_host
 from .blocks import RowBlocks
 from .collectives import Collectives
 from .design import Design
@@ -107,7 +105,12 @@ class Dataset:
         return map(Block._make, self.X.blocks(max_rows or self.X.scratch_rows))
 
     def small_blocks(self) -> Iterator[Block]:
-        return self.blocks(self.X.chunk_rows(CHUNK_ENTRIES * (8 if self.X.is_sparse else 1)))
+        return self.blocks(self.small_rows())
+
+    def small_rows(self, outputs: int = 0) -> int:
+        """Few enough to be copied, and to keep that many outputs for each."""
+        entries, width = CHUNK_ENTRIES * (8 if self.X.is_sparse else 1), self.X.entries // max(self.X.rows, 1) + 1
+        return self.X.chunk_rows(entries * width // max(width, outputs))
 
     def add_up(self, terms: Iterator[Sums], shape: int | tuple[int, ...] | None = None) -> np.ndarray:
         """The sum of new arrays over all ranks, some of which may have none. By default they have θ's shape."""
@@ -130,11 +133,6 @@ class Dataset:
             *(row_values(block).where(self.response.shares(block.rows) > 0, -np.inf).max() for block in self.blocks())
         )
         return float(np.max(self.ranks.all_gather(lambda: np.max(found, initial=-np.inf))))
-
-    def column_sums(self, block: Block, change: Callable[[Tensor], Tensor], row_values: Tensor) -> Sums:
-        """Aᵀ·row_values for one small block, after a change to each stored entry of X − shift."""
-        changed = map_entries(self.design.shifted(block.X), change)
-        return appended(backend_for(changed).product(changed, None, row_values, False, True), row_values.sum())
 
     def is_flat(self, theta: np.ndarray) -> bool:
         """Whether all rows have the same logit."""

@@ -23,6 +23,11 @@ def _runs(X: Tensor, columns: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(X), step)]
 
 
+def column_sums(X: Tensor, row_values: Tensor, squared: bool = False, shift: Tensor | None = None) -> Sums:
+    """(X − shift, 1)ᵀ·row_values, with the entries squared if asked."""
+    return appended(backend_for(X).product(X, shift, row_values, squared, True), row_values.sum())
+
+
 class Design:
     def __init__(self, X: RowBlocks, layout: Layout, shift: np.ndarray) -> None:
         self.layout, self.shift, self._device = layout, shift, X.device
@@ -54,7 +59,7 @@ class Design:
         return backend_for(X).product(X, self._shift, weights, squared, False).add_(float(self.layout.bias(vector)))
 
     def transposed_times(self, X: Tensor, row_values: Tensor, squared: bool = False) -> Sums:
-        return appended(backend_for(X).product(X, self._shift, row_values, squared, True), row_values.sum())
+        return column_sums(X, row_values, squared, self._shift)
 
     def normal_product(self, X: Tensor, weights: Tensor, vector: np.ndarray, moves: Tensor | None = None) -> Sums:
         """Aᵀ·diag(weights)·A·vector in one read. Fills `moves` with A·vector."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._arrays import Matrix, Vector, is_frame, readable, refuse_other_indexes
+from ..._checks import check_tensor
 from ..._sparse import is_wide_unsigned
 from ...tabular.labels import as_categories, choose_classes, class_counts, encode_labels
 from ...tabular.schema import Classes, Schema
@@ -23,6 +24,10 @@ class Inputs(NamedTuple):
     schema: Schema | None  # None for a matrix with labels of 0 and 1, and no offset
     unused: dict[str, str]  # a frame's columns that were left out, and why
     index: Any = None  # pandas', by which a later argument's rows are checked
+
+    @property
+    def column_names(self) -> list[str] | None:
+        return self.schema.feature_names if self.schema and self.schema.positions is None else None
 
 
 def encode_inputs(X: Any, y: Any, offset: Any, ranks: Collectives, **by_row: Any) -> Inputs:
@@ -92,7 +97,8 @@ def _encode_labels(y: Any, ranks: Collectives) -> tuple[Vector, Classes | None]:
 
 def _read(y: Any) -> Any:
     if isinstance(y, Tensor):
-        if y.is_complex() or y.layout != torch.strided or y.dtype == torch.bool or not y.numel():
+        check_tensor("y", y)
+        if y.layout != torch.strided or y.dtype == torch.bool or not y.numel():
             return y
         y = readable(y.detach())
         if y.is_floating_point() or not y.is_cpu:  # read on the host only if they may be two other labels

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from ..._sparse import map_entries
-from ..._transfers import Sums, appended, stacked
-from ...kernels import backend_for
+from ..._transfers import Sums, stacked
 from ..data.dataset import CHUNK_ENTRIES, Dataset
+from ..data.design import column_sums
 from .separation import Separation
 
 CHANCE = 1e-4  # of so many rows all having one class, below which it is no accident
@@ -31,9 +31,7 @@ def leaking_columns(data: Dataset, separations: list[Separation], columns: np.nd
             data.response.sides(rows),
         )
         members = [(sides * side > 0) * (data.response.shares(rows) * total) for side in (-1, 1)]
-        return stacked(
-            [appended(backend_for(entries).product(entries, None, each, False, True), each.sum()) for each in members]
-        )
+        return stacked([column_sums(entries, each) for each in members])
 
     parts = separated.split(data.X.chunk_rows(CHUNK_ENTRIES)) if len(separated) else ()
     counts = data.add_up(map(sums, parts), (2, data.layout.size))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._sparse import map_entries, take_rows
-from ..._transfers import Sums, appended, stacked
-from ...kernels import backend_for
+from ..._transfers import Sums, stacked
 from ..data.dataset import Block, Dataset
+from ..data.design import column_sums
 from .rank import CANCELS, null_projector, null_space, relative_moves, without_noise
 
 CLEAR_MARGIN = 100 * CANCELS  # that some row must gain, relative to its terms
@@ -58,12 +58,9 @@ def by_single_columns(data: Dataset) -> Separation | None:
 
     def sign_sums(block: Block) -> Sums:
         signs = map_entries(block.X, lambda entries: entries.double().sign())
-        counted, product = (data.response.shares(block.rows) > 0).double(), backend_for(signs).product
+        counted = (data.response.shares(block.rows) > 0).double()
         sides = data.response.sides(block.rows) * counted
-        return stacked([
-            appended(product(signs, None, values, squared, True), values.sum())
-            for values, squared in ((sides, False), (counted, True))
-        ])  # fmt: skip
+        return stacked([column_sums(signs, sides), column_sums(signs, counted, squared=True)])
 
     agreeing, entries = data.add_up(map(sign_sums, data.small_blocks()), (2, layout.size))
     direction = np.sign(agreeing) * (np.abs(agreeing) == entries)
