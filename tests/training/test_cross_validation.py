@@ -88,3 +88,11 @@ def test_bad_folds(folds, words):
 def test_one_positive_is_too_few():
     with pytest.raises(ValueError, match="only one class"):
         fit(base_data(40)[0], np.arange(40) == 3, l2="cv")
+
+
+@pytest.mark.parametrize("max_iter", [2, 3])
+def test_a_search_that_max_iter_cuts_short_chooses_nothing(max_iter):
+    random = np.random.default_rng(0)
+    X = random.standard_normal((200, 400))
+    with pytest.raises(ValueError, match=r"no minimum at l1 = .*raise max_iter"):
+        fit(X, random.logistic(size=200) < X[:, :3] @ [3, -3, 3], l1="cv", max_iter=max_iter)

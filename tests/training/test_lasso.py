@@ -135,6 +135,13 @@ def test_tied_columns_do_not_take_turns():
         assert result.iterations < 40
 
 
+def test_near_copies_in_a_sparse_matrix():
+    random = np.random.default_rng(0)
+    X = random.standard_normal((300, 500))
+    X, y = np.hstack([X, X + 1e-7 * random.standard_normal(X.shape)]), random.logistic(size=300) < X[:, :20].sum(1)
+    assert_optimal(fit(scipy.sparse.csr_array(X), y, l1=0.002, max_iter=300), X, y)
+
+
 def test_many_nearly_dependent_columns_can_leave_the_support():
     random = np.random.default_rng(0)
     X = random.standard_normal((200, 400))

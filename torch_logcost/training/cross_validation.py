@@ -42,12 +42,15 @@ class _Fold:
             for group in labels
         ]
         self.paths = [path for group in self.groups for path in group.each]
+        self.is_cut_short = False  # by max_iter
 
     def held_out_costs(self, l1: float, l2: float, forget: bool) -> np.ndarray:
         """For each label; NaN where its fit did not end at a minimum."""
         found = []
         for group in self.groups:
-            is_solved = [outcome.status is Status.CONVERGED for outcome in group.solve(l1, l2, forget)]
+            statuses = [outcome.status for outcome in group.solve(l1, l2, forget)]
+            is_solved = [status is Status.CONVERGED for status in statuses]
+            self.is_cut_short |= Status.MAX_ITER in statuses
             thetas = np.array([path.theta for path in group.each])
             Y = stacked_labels([path.data.response for path in group.each])
             found.append(np.where(is_solved, self._test.many_costs(Y, thetas, differentiate=False)[0], np.nan))
@@ -113,7 +116,7 @@ class _Search:
         costs = costs[:, self._counted].mean(1)
         if np.isfinite(costs).all():
             self._costs[penalty] = costs
-        elif not self._costs:
+        elif not self._costs or (any(fold.is_cut_short for fold in self._folds) and self._is_best_next_to(penalty)):
             raise ValueError(f"cross-validation found no minimum at {self._name} = {penalty:g}; raise max_iter")
         return penalty in self._costs
 
@@ -123,6 +126,10 @@ class _Search:
 
     def _best(self) -> float:
         return min(self._costs, key=lambda penalty: self._shares @ self._costs[penalty])
+
+    def _is_best_next_to(self, penalty: float) -> bool:
+        """Then the curve has not turned, and a choice would be no minimum of it."""
+        return self._best() == min(self._costs, key=lambda each: abs(math.log(each / penalty)))
 
     def _has_ended(self, walked: list[float]) -> bool:
         """Whether the last few costs are flat, or above the best: by their paired standard error, or for long."""

@@ -47,7 +47,7 @@ class WorkingSet:
         while True:
             part, curvature, start = self._narrowed(objective, point, wanted)
             rest = settings._replace(max_iter=settings.max_iter - len(history) + 1)
-            if self._lacks(wanted):  # then the set's own minimum is not worth a proof
+            if rest.max_iter and self._lacks(wanted):  # then the set's own minimum is not worth a proof
                 solver = Solver(part, curvature, rest, start, report)
                 point = self._widened(objective, solver.approach(ROUGH_GAP * point.cost, 1), start, point)
                 history += solver.state.history[1:]

@@ -24,6 +24,7 @@ ROUND_TIME = 2e5  # of its calls; times are in nanoseconds
 DEAR_SUPPORT = 300  # columns, from which a factor costs more than a step
 UNSETTLED_SUPPORT = 0.05  # the share of its columns that the sweeps have changed
 SETTLED_SWEEP = 1e-6  # a sweep that adds less than this share to the gain needs no factor after it
+CRAWL = 1e-7  # of the cost; an unfinished step that gains less has met nearly dependent columns
 # Levenberg's, as shares of the diagonal. It grows while steps are cut back, as on a support with dependent columns.
 LEAST_DAMPING, FIRST_DAMPING, MOST_DAMPING = 1e-7, 1e-2, 1.0
 LENGTHS = (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64)
@@ -36,6 +37,8 @@ class Proximal(ABC):
 
     noise = EPSILON**2
     _is_thorough = False
+    is_crawling = False
+    _is_unfinished = False  # the last step, after all of its rounds
     passes = 0  # over the rows, that it has made
     time = 0.0  # of its steps, as all ranks reckon it
 
@@ -76,6 +79,7 @@ class Proximal(ABC):
                 break
             if is_whole and not self._entering(x, slopes).any():
                 break
+        self._is_unfinished = not rounds
         return self._data.ranks.broadcast(np.where(x == 0, -theta, step))
 
     def resolves(self) -> bool:
@@ -142,7 +146,10 @@ class ProximalByGram(Proximal):
 
     def newton_step(self, point: Point) -> np.ndarray:
         self.time += ROUND_TIME + SWEEPS * self._sweep_time(point.theta)
-        return super().newton_step(point)
+        step = super().newton_step(point)
+        if not (self._is_thorough or self.is_crawling) and self.fall(point, step) < CRAWL * point.cost:
+            self.is_crawling = self._data.ranks.from_first(lambda: self._is_unfinished)
+        return step
 
     def _sweep_time(self, x: np.ndarray) -> float:
         return (len(self._free) + 1) * (5 + 0.08 * np.count_nonzero(x))

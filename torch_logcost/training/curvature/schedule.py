@@ -200,7 +200,9 @@ class LassoCurvature(Curvature):
 
     def has_paid_for_matrix(self) -> bool:
         """Without one, a new model costs two passes. With one, its steps may cost more than their passes."""
-        return self._gram is None or self.age + self.preconditioner.time / self.pass_time() >= self.matrix_price()
+        if self._gram is None or self.preconditioner.is_crawling:
+            return True
+        return self.age + self.preconditioner.time / self.pass_time() >= self.matrix_price()
 
     def rebuild(self, theta: np.ndarray, penalty: Penalty, exact: bool = False) -> None:
         self.spent += self.preconditioner.passes if self.preconditioner else 0
@@ -209,7 +211,7 @@ class LassoCurvature(Curvature):
             self._install(ProximalByRows(self.whole_hessian(theta), penalty, self.free), theta)
             return
         self._builds += 1
-        if exact or self._builds > QUICK_LASSO_BUILDS:
+        if exact or self._builds > QUICK_LASSO_BUILDS or (self.preconditioner and self.preconditioner.is_crawling):
             self._is_thorough, self._single = True, False
         self._gram = Gram(self.whole_hessian(theta), self.free) if exact else self._sampled_gram(theta)
         self._install(self._model(self._gram, penalty), theta)

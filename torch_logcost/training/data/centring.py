@@ -1,6 +1,7 @@
 """Chooses the shift, and so makes a checked `Dataset`."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,11 +19,7 @@ from .response import Response
 PROBE_ROWS = 15
 LEAST_MEAN_SQUARE = 1e-290
 LARGE_SHIFT = 1e4  # a smaller one costs the entries beside it no digits that matter
-
-
-class _Unsquarable(ValueError):
-    def __str__(self) -> str:
-        return "column {!r} of X is too {} to square in float64; rescale it".format(*self.args)
+UNSQUARABLE = "column {} of X is too {} to square in float64; rescale it"
 
 
 @contextlib.contextmanager
@@ -30,9 +27,9 @@ def naming_columns(names: list[str] | None) -> Iterator[None]:
     """A table's columns are not numbered as X's are."""
     try:
         yield
-    except _Unsquarable as error:
-        if names:
-            error.args = names[error.args[0]], *error.args[1:]
+    except ValueError as error:
+        if names and (found := re.fullmatch(UNSQUARABLE.format(r"(\d+)", r"(\w+)"), str(error))):
+            error.args = (UNSQUARABLE.format(repr(names[int(found[1])]), found[2]),)
         raise
 
 
@@ -98,11 +95,11 @@ def _refuse_non_finite(data: Dataset) -> None:
     if not np.isfinite(data.mean_square).all():
         data.ranks.all_gather(find_the_cell)
         column = np.flatnonzero(~np.isfinite(data.mean_square))[0]
-        raise _Unsquarable(int(column), "large")
+        raise ValueError(UNSQUARABLE.format(column, "large"))
 
 
 def refuse_tiny_columns(data: Dataset) -> None:
     """Their squares underflow, so they would pass for constant. A penalty makes them harmless."""
     is_tiny = data.mean_square < LEAST_MEAN_SQUARE
     if is_tiny.any() and len(columns := np.flatnonzero(is_tiny & (data.mean != 0))):
-        raise _Unsquarable(int(columns[0]), "small")
+        raise ValueError(UNSQUARABLE.format(columns[0], "small"))
