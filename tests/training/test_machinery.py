@@ -198,6 +198,7 @@ def test_one_factor_solves_on_the_supports_near_its_own(monkeypatch, single, tol
         assert_near(found, expected, tolerance)
         assert not found[~support].any()
     assert factors == [200, 211]
+    assert system.serves(Penalty(l1=0.3)) and not system.serves(Penalty(0.1))
 
 
 def test_conjugate_gradients_end_at_the_solution():

@@ -24,7 +24,7 @@ MAX_GROWN_SAMPLE = 2**18
 SPARSE_LASSO_PASSES, DENSE_LASSO_PASSES = 200, 600
 QUICK_LASSO_BUILDS = 8  # for one penalty; more suggest columns that float32 cannot tell apart
 MATRICES_PER_FIT = 5
-MAX_LASSO_COLUMNS = 4096  # a factor is needed for each support, not just once
+MAX_LASSO_COLUMNS = 4096  # a new support may need a new factor
 
 
 class Curvature:
