@@ -62,7 +62,7 @@ def gram(chunks: Iterable[tuple[Tensor, Tensor]], shift: Tensor, scale: Tensor, 
         # Each entry is one task's sum for each part, so the count of dealers does not change it.
         dealers = max(1, min(-(-torch.get_num_threads() // parts), size // 64))
         if len(out) < parts * size * stride:
-            out = torch.cat([out, out.new_zeros(parts * size * stride - len(out))])
+            out = torch.nn.functional.pad(out, (0, parts * size * stride - len(out)))
         if len(panels) < parts * dealers * DEPTH * stride:
             panels = out.new_empty(parts * dealers * DEPTH * stride)
         X, plan = (
