@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from ..coordinates import sweep_coordinates
+from .jit.inlining import inline
 from .jit.launch import Kernel
 from .jit.memory import accumulate, load, register
-from .jit.simd import inline, length, repeat
+from .jit.simd import length, repeat
 
 inline(sweep_coordinates)
 

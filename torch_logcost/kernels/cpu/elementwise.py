@@ -11,9 +11,10 @@ from torch import Tensor
 from .. import torch_ops
 from ..contract import Batch, target_slack
 from ..layout import walk
+from .jit.inlining import INLINED, inline
 from .jit.launch import Kernel
 from .jit.memory import advance, load, load_column, register, scratch, store
-from .jit.simd import first, inline, length, repeat, total
+from .jit.simd import first, length, repeat, total
 from .vector_formula import (
     chosen_loss,
     chosen_slope,
@@ -61,7 +62,7 @@ def _block(operand: Any, start: int, count: int, like: Any, stage: Any) -> Any:
     """A pointer to the operand's elements from `start` on, in a row."""
 
 
-@overload(_block, strict=False, jit_options={"forceinline": True, "error_model": "numpy"})
+@overload(_block, strict=False, jit_options=INLINED)
 def _choose_block(operand: Any, start: Any, count: Any, like: Any, stage: Any) -> Any:
     if isinstance(operand, types.BaseTuple):
         return _gather

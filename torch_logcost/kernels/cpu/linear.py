@@ -11,9 +11,10 @@ from torch import Tensor
 from .. import torch_ops
 from ..contract import Labels, target_slack
 from .jit.cache import Choice
+from .jit.inlining import inline
 from .jit.launch import Kernel, add_tasks
 from .jit.memory import WHOLE, advance, load, register, scratch, store
-from .jit.simd import first, inline, length, repeat, total
+from .jit.simd import first, length, repeat, total
 from .matrices import MAX_BLOCK, Sweep, describe, times, times_transposed
 from .vector_formula import example, grow, hinge, label, log_of_grown, loss, slope
 

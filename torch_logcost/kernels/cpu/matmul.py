@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import torch_ops
+from .jit.inlining import inline
 from .jit.launch import Kernel, add_tasks
 from .jit.memory import REGISTER_BYTES, WHOLE, advance, load, load_column, prefetch, register, scratch, store, store_sum
-from .jit.simd import inline, length, repeat
+from .jit.simd import length, repeat
 
 HEIGHT = REGISTER_BYTES // 8  # a tile of sums, two registers wide, takes half of the registers
 DEPTH = 128  # rows of the right factor at a time, so that a strip of them stays in the nearest cache
@@ -42,7 +43,8 @@ def add_strip(A: Any, B: Any, start: Any, out: Any, rows: int, depth: int, colum
         sums = repeat(like, HEIGHT)
         for k in range(depth):
             column = corner(A, top, k).data
-            prefetch(advance(column, (HEIGHT + k % HEIGHT) * A.row_step), 0, 1, 3)
+            if A.row_step > 1:  # else the next rows share these lines, and asking cost a Gram matrix a tenth
+                prefetch(advance(column, (HEIGHT + k % HEIGHT) * A.row_step), 0, 1, 3)
             across = repeat(load(strip, k * length(like), WHOLE, like), HEIGHT)
             sums += load_column(column, A.row_step, rows - top, like, HEIGHT) * across
         store(tile, 0, WHOLE, sums)

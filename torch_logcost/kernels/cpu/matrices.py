@@ -12,8 +12,9 @@ import torch
 from numba.extending import overload, register_jitable
 from torch import Tensor
 
+from .jit.inlining import CALLED, INLINED, inline
 from .jit.memory import WHOLE, accumulate, advance, fills_line, load, load_column, load_tile, prefetch, register
-from .jit.simd import column_sums, inline, length, repeat, row_sums
+from .jit.simd import column_sums, length, repeat, row_sums
 
 HEIGHT, HALF = 8, 4  # rows in a tile: as many sums as hide the latency of two multiply-add units
 MAX_BLOCK = 4096
@@ -175,7 +176,7 @@ def stored(X: Any, k: int, shift: Any, squared: bool) -> float:
     return entry * entry if squared else entry
 
 
-@register_jitable(fastmath={"reassoc", "contract"})
+@register_jitable(**CALLED, fastmath={"reassoc", "contract"})
 def _sparse_dot(X: Any, row: int, shift: Any, squared: bool, vector: Any) -> float:
     result = 0.0
     for k in range(X.starts[row], X.starts[row + 1]):
@@ -204,7 +205,7 @@ def _by_format(method: str) -> Any:
     def function(X: Any, start: int, count: int, shift: Any, sweep: Any, vector: Any, out: Any) -> None:
         raise TypeError("only compiled code can call this")
 
-    @overload(function, strict=False, jit_options={"forceinline": True, "error_model": "numpy"})
+    @overload(function, strict=False, jit_options=INLINED)
     def choose(X: Any, start: Any, count: Any, shift: Any, sweep: Any, vector: Any, out: Any) -> Any:
         return getattr(X.instance_class, method)
 

@@ -8,7 +8,8 @@ from numba.extending import overload
 from ... import formula
 from .. import elementary
 from ..portable import rebind
-from .jit.simd import every, exponent_bits, inline, low_bits_as_exponent, where
+from .jit.inlining import INLINED, inline
+from .jit.simd import every, exponent_bits, low_bits_as_exponent, where
 
 _PRIMITIVES = {"where": where, "divide": operator.truediv, "divide_near_one": operator.truediv}
 _ELEMENTARY = {
@@ -31,7 +32,7 @@ def _in_own_precision(name: str) -> Any:
     def function(x: Any) -> Any:
         raise TypeError("only compiled code can call this")
 
-    @overload(function, strict=False, jit_options={"forceinline": True})
+    @overload(function, strict=False, jit_options=INLINED)
     def choose(x: Any) -> Any:
         return getattr(_ELEMENTARY[x.dtype.bitwidth], name)
 

@@ -23,6 +23,7 @@ from ...._forks import is_forked
 from ...._torch_internals import LIBRARY
 from ...contract import KernelError
 from .cache import cached_cfunc
+from .inlining import CALLED
 from .memory import pointer_type
 from .simd import primitive
 
@@ -116,7 +117,7 @@ class Kernel:
     """
 
     def __init__(self, body: Callable[..., float]) -> None:
-        self._body = register_jitable(error_model="numpy")(body)
+        self._body = register_jitable(**CALLED)(body)
         self._compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def __call__(self, tasks: int, *arguments: Any) -> float:

@@ -12,7 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-from .simd import INDEX, Vector, inline, lanes_below, pick, primitive, splat
+from .inlining import inline
+from .simd import INDEX, Vector, lanes_below, pick, primitive, splat
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 WHOLE = 2**20  # a count that no vector reaches, so that the test for an edge compiles away
