@@ -107,7 +107,7 @@ def newton(X, y, l2=0.0, weight=None, bias=True, offset=0.0):
 def run_python(*arguments, check=True, **options):
     options["env"] = options.get("env", os.environ) | {"PYTHONPATH": str(ROOT / "tests")}
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=1800, **options
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

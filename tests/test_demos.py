@@ -22,17 +22,20 @@ def test_only_our_loss_keeps_its_digits(findings):
     assert found["bce_cost"][0] < 5e-7 and found["torch's loss"][0] > 0.1 and found["naive formula"][0] > 0.1
 
 
+@pytest.mark.slow
 def test_squared_error_is_not_convex_and_stalls(findings):
     found = findings("squared_error")
     assert found["squared error"][0] < -1e-3 and found["squared error"][1] > 0.1
     assert found["cross entropy"][0] >= 0 and found["cross entropy"][1] < 1e-6
 
 
+@pytest.mark.slow
 def test_the_unit_is_a_network_that_needs_a_hidden_layer_for_xor(findings):
     found = findings("bridge")
     assert found["same path"][0] < 1e-6 and found["one unit"][0] < 0.8 and found["one hidden layer"][0] > 0.95
 
 
+@pytest.mark.slow
 def test_learnt_features_beat_pixels(findings):
     found = findings("network")
     assert found["network"][0] > 0.95

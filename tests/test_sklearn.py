@@ -68,6 +68,7 @@ def test_separation_warns_in_scikit_learns_terms():
         assert LogisticRegression(C=np.inf).fit([[-1], [1]], [0, 1]).status_ == "separated"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform cannot fork")
 @pytest.mark.parametrize("imported", ["before the fork", "after the fork"])
 def test_forked_workers_after_the_threads_have_started(imported):

@@ -100,6 +100,7 @@ def test_agrees_with_the_loss_on_probabilities(device, pairs):
     assert_near(log_loss(z.sigmoid(), y), expected, 1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(INTERPRETED, reason="too large for the interpreter")
 def test_a_long_mean_is_as_accurate_as_a_short_one(device):
     z = torch.linspace(-3, 4, 10, device=device)

@@ -73,6 +73,7 @@ def test_compiled_alone_and_around_transforms(cost):
     assert_exact(compiled(func.hessian(cost))(Z), HESSIAN)
 
 
+@pytest.mark.slow
 def test_inductor_with_changing_sizes():
     compiled = torch.compile(bce_cost, fullgraph=True, dynamic=True)
     for k in (1, 5, 2**14):

@@ -235,6 +235,7 @@ def test_a_compiled_head_is_right_in_every_mode():
     assert_near(*(torch.autograd.functional.hessian(lambda b, f=f: f(X, y, w, b), b) for f in (traced, whole)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_pairwise_sigmoid_loss(ranks):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]

@@ -41,6 +41,7 @@ def test_three_ranks_with_an_empty_and_a_one_class_shard(tmp_path):
         assert "rank 1" in error and cause in error
 
 
+@pytest.mark.slow
 def test_the_example_under_torchrun(tmp_path):
     X, y = base_data()
     for shard in range(3):

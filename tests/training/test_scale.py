@@ -73,6 +73,7 @@ def test_streaming_in_small_blocks_gives_the_same_fit(device, monkeypatch, form)
     assert torch.allclose(result.inference().std_errors, expected.inference().std_errors)
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_memory_map_is_fitted_under_a_cap_of_a_tenth_of_it(tmp_path):
     random = np.random.default_rng(0)

@@ -40,6 +40,7 @@ def test_one_row_of_fill_values(either_way):
     assert result.cost == pytest.approx(0.45676, abs=5e-6) and result.dependent_columns == []
 
 
+@pytest.mark.slow
 def test_start_and_end_times_beside_a_wide_category(either_way):
     random, m = np.random.default_rng(0), 20_000
     start, length = random.uniform(0, 3e7, m), random.exponential(60, m)
