@@ -79,7 +79,7 @@ def _check_range(name: str, ends: Any, size: int) -> None:
 
 
 def csr(starts: Tensor, columns: Tensor, values: Tensor, shape: Any) -> Tensor:
-    with _without_beta_warning():
+    with _without_sparse_notices():
         return torch.sparse_csr_tensor(starts, columns, values, shape, device=values.device, check_invariants=False)
 
 
@@ -87,7 +87,7 @@ def as_csr(matrix: Tensor) -> Tensor:
     """A sparse matrix in CSR form; a dense one as it is."""
     if matrix.layout in (torch.strided, torch.sparse_csr):
         return matrix
-    with _without_beta_warning():
+    with _without_sparse_notices():
         return matrix.to_sparse_csr()
 
 
@@ -134,10 +134,12 @@ def sparse_times(matrix: Tensor, dense: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _without_beta_warning() -> Iterator[None]:
+def _without_sparse_notices() -> Iterator[None]:
     """Adds one filter and takes it out. `catch_warnings` would restore a list that other threads have changed."""
     filters: Any = warnings.filters
-    entry = ("ignore", re.compile(r"Sparse \w+ tensor support is in beta"), UserWarning, None, 0)
+    # torch 2.11 gives the second even to a call that opts out.
+    notices = re.compile(r"Sparse (\w+ tensor support is in beta|invariant checks are implicitly disabled)")
+    entry = ("ignore", notices, UserWarning, None, 0)
     filters.insert(0, entry)
     try:
         yield

@@ -95,6 +95,26 @@ def test_a_damaged_cache_is_compiled_again(tmp_path):
         assert cost() == expected and file.read_bytes() != damaged
 
 
+def test_only_the_finished_kernel_is_assembled_and_numba_still_serves_the_user(tmp_path):
+    program = f"""
+import numba
+from numba.core.codegen import JITCodeLibrary as Library
+assemble = Library._finalize_specific
+Library._finalize_specific = lambda self: (print(self.name), assemble(self))
+{ONE_COST}
+print(numba.njit(lambda x: divmod(x, 4))(7))
+"""
+    lines = run_python("-c", program, env=os.environ | {"NUMBA_CACHE_DIR": tmp_path}).stdout.splitlines()
+    assert sum(line.startswith("_elementwise") for line in lines) == 1 and "sum_losses" not in lines
+    assert lines[-1] == "(1, 3)"
+
+
+def test_a_first_sparse_fit_warns_of_nothing():
+    """torch gives its notices once in a process."""
+    program = "import scipy.sparse as s, torch_logcost as t; print(t.fit(s.eye_array(4), [0, 1, 0, 1], l2=1).status)"
+    assert run_python("-W", "error::UserWarning", "-c", program).stdout.strip() == "converged"
+
+
 def test_importing_loads_no_compiler():
     program = (
         "from torch_logcost import *; import sys; print({'numba', 'triton', 'pyarrow', 'scipy'} & set(sys.modules))"

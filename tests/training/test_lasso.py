@@ -237,3 +237,10 @@ def test_fill_values_in_several_columns_give_no_false_verdict(fill):
     X[:2], y[:2] = fill, [0, 1]
     result = fit(X, y, l1=0.01)
     assert result.status == "stalled" or result.cost < 0.56
+
+
+def test_the_history_falls_where_a_wide_path_leaves_the_lasso():
+    random = np.random.default_rng(0)
+    X = random.standard_normal((100, 3000))
+    history = fit_path(X, X[:, 0] + random.standard_normal(100) > 0, 0.05, l1s=[0.002, 0])[1].history
+    assert np.diff(history).max() <= 1e-12 * history[0] and history[-1] < history[0]

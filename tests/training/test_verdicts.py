@@ -160,7 +160,8 @@ def test_the_ends_of_the_range_of_float64():
     X, y = base_data()
     with pytest.raises(ValueError, match="column 1 of X is too small"):
         fit(X * [1, 1e-200], y)
-    assert fit(X * [1, 1e-200], y, l2=0.1).cost == pytest.approx(fit(X[:, :1], y, l2=0.1).cost)
+    tiny = fit(np.column_stack([X * [1, 1e-200], np.full(len(y), 0.3)]), y, l2=0.1)
+    assert tiny.cost == pytest.approx(fit(X[:, :1], y, l2=0.1).cost) and tiny.constant_columns == [2]
     assert fit([[-1.0], [1]], [0, 1], l2=1e-320).cost < 1e-300
 
 

@@ -30,6 +30,8 @@ FLOAT32_LOGIT_ERROR = 3e-5  # costs about 1e-10 in J
 def conclude(outcome: Outcome, inputs: Inputs, baselines: Baselines) -> FitResult:
     (data, penalty), null, theta = outcome.objective, outcome.null_space, outcome.point.theta
     constant, dependent = np.flatnonzero(~data.is_variable), np.empty(0, int)
+    if len(constant) and penalty.guarantees_minimum:  # a column too small to square is idle too, but not constant
+        constant = constant[data.mean[constant] == 0]
     if null is not None:
         dependent = null.involved(data)
         theta = shortest_equivalent(data, theta, null) if outcome.settings.lr is None else theta

@@ -62,7 +62,7 @@ class RowSpace:
             return start
         self._parameters = parameters
         for cost in [*costs[:-1], reached.cost]:
-            record(cost)
+            record(min(cost, start.cost))  # a lasso may have left a start that the first steps do not reach
         return reached
 
     def _descend(
