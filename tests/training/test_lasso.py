@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import assert_near, base_data, coefficients, correlated, ends_as, newton, words
+from reference import assert_near, base_data, coefficients, correlated, dataset, ends_as, newton, words
 from scipy.optimize import minimize
 from scipy.special import expit
 from sklearn.datasets import load_iris
@@ -15,7 +15,11 @@ from torch_logcost import fit, fit_path
 from torch_logcost.sklearn import LogisticRegression
 from torch_logcost.training import continuation, working_set
 from torch_logcost.training.curvature import schedule, submatrices
+from torch_logcost.training.curvature.gram import Gram
+from torch_logcost.training.curvature.hessian import Hessian
+from torch_logcost.training.curvature.sample import Sample
 from torch_logcost.training.objective import Point
+from torch_logcost.training.penalties import Penalty
 from torch_logcost.training.solver import Solver
 
 both_forms = pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
@@ -148,6 +152,35 @@ def test_many_nearly_dependent_columns_can_leave_the_support():
     X, y = X + 1000, X @ random.standard_normal(400) > 0
     result = fit(X, y, l1=1e-4, bias=False, max_iter=150)
     assert_optimal(result, X, y, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(("noise", "most"), [(1e-2, 60), (1e-4, 250)])
+def test_spectra_take_few_factors(monkeypatch, noise, most):
+    """Neighbouring wavelengths nearly repeat, so most of the columns that the sweeps bring in must leave again."""
+    random, factors, factor = np.random.default_rng(1), [], submatrices._damped_cholesky
+    peaks, amounts = (
+        np.exp(-(((np.linspace(0, 1, 500) - random.random((20, 1))) / 0.05) ** 2)),
+        random.random((150, 20)),
+    )
+    X = amounts @ peaks + noise * random.standard_normal((150, 500))
+    y = random.logistic(size=150) < 8 * (amounts[:, 0] - amounts[:, 1])
+    monkeypatch.setattr(submatrices, "_damped_cholesky", lambda matrix: factors.append(1) or factor(matrix))
+    assert_optimal(fit(X, y, l1=noise / 100), X, y, tolerance=noise * 1e-6)
+    assert len(factors) <= most
+
+
+@pytest.mark.parametrize(("single", "allowed"), [(False, 1e-9), (True, 1e-2)])
+def test_a_step_that_holds_columns_at_0_ends_at_the_minimum_over_the_rest(single, allowed):
+    data, random = dataset(*correlated(200, 40)), np.random.default_rng(0)
+    gram = Gram(Hessian.at(Sample(data), np.zeros(41)), np.arange(41), single)
+    system, support = submatrices.Submatrices(gram, Penalty()), np.arange(41) >= 5
+    x, gradient = random.standard_normal((2, 41)) * support
+    x[-1] = 0
+    with np.errstate(all="ignore"):  # as in a fit
+        move = system.descend_to_face(support, x, gradient)
+    is_left = support & (x + move != 0)
+    assert 5 < is_left.sum() < 30 and is_left[-1] and (x * (x + move) >= 0).all() and not move[~support].any()
+    assert np.abs(gradient + system.matrix.double().numpy() @ move)[is_left].max() < allowed
 
 
 @pytest.mark.parametrize("l2", [0, 1e-3])

@@ -134,5 +134,4 @@ class WorkingSet:
             self._part, self._kept = data.of_columns(columns), np.append(columns, layout.bias_index)
         else:
             self._part, self._kept = data, np.arange(layout.size)
-        spent = self._curvature.spent if self._curvature else 0
-        return LassoCurvature(self._part, np.flatnonzero(self._is_chosen[self._kept]), spent)
+        return LassoCurvature(self._part, np.flatnonzero(self._is_chosen[self._kept]), self._curvature)

@@ -2,7 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +26,8 @@ ROUND_TIME = 2e5  # of its calls; times are in nanoseconds
 DEAR_SUPPORT = 300  # columns, from which a factor costs more than a step
 UNSETTLED_SUPPORT = 0.05  # the share of its columns that the sweeps have changed
 SETTLED_SWEEP = 1e-6  # a sweep that adds less than this share to the gain needs no factor after it
-CRAWL = 1e-7  # of the cost; an unfinished step that gains less has met nearly dependent columns
+# A step that owes this share of its curvature to the damping has met nearly dependent columns: in float32, in float64.
+CRAWL, LOST = 0.1, 0.9
 # Levenberg's, as shares of the diagonal. It grows while steps are cut back, as on a support with dependent columns.
 LEAST_DAMPING, FIRST_DAMPING, MOST_DAMPING = 1e-7, 1e-2, 1.0
 LENGTHS = (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64)
@@ -32,13 +35,22 @@ SOLVED = 1e-4  # of a squared residual, that conjugate gradients may leave
 MAX_ITERATIONS = 300
 
 
+class _Move(NamedTuple):
+    step: np.ndarray
+    is_cut: bool  # stopped short of the Newton step
+    is_minimum: bool  # of the model, on the support that is left
+
+
+def _clipped(x: np.ndarray, step: np.ndarray, crossings: np.ndarray, length: float) -> _Move:
+    return _Move(np.where(crossings <= length, -x, length * step), length < 1, bool(crossings.min() > 1))
+
+
 class Proximal(ABC):
     """Newton steps on a support with its signs fixed, cut back at 0 (Bertsekas, 1982; Byrd et al., 2016)."""
 
     noise = EPSILON**2
     _is_thorough = False
-    is_crawling = False
-    _is_unfinished = False  # the last step, after all of its rounds
+    is_crawling = is_lost = False
     passes = 0  # over the rows, that it has made
     time = 0.0  # of its steps, as all ranks reckon it
 
@@ -61,25 +73,21 @@ class Proximal(ABC):
     def step(self, theta: np.ndarray, gradient: np.ndarray, exactly: bool = False) -> np.ndarray:
         """To the minimum of the model that has this gradient at θ. It is summed apart from θ, which would round it."""
         x, slopes, step = theta.copy(), gradient.copy(), np.zeros_like(theta)
-        is_whole, rounds = True, ROUNDS * (THOROUGH_ROUNDS if self._is_thorough else 1)
-        while rounds:
-            # After a cut step the sweeps would bring straight back the column that it took out.
-            if is_whole or not self._is_thorough:
+        is_minimum = True
+        for _ in range(ROUNDS * (THOROUGH_ROUNDS if self._is_thorough else 1)):
+            # After a clipped step the sweeps would bring straight back the columns that it took out.
+            if is_minimum or not self._is_thorough:
                 before = x.copy()
-                is_settled = self._find_support(x, slopes) and not self._is_thorough
+                is_settled = self._find_support(x, slopes)
                 step += x - before
-                if not exactly and (is_settled or _is_unsettled(before, x)):
+                if not (exactly or self._is_thorough) and (is_settled or _is_unsettled(before, x)):
                     break
-            size = np.count_nonzero(x)
-            move, length, is_whole = self._descend_on_support(x, slopes)
+            move, is_cut, is_minimum = self._descend_on_support(x, slopes)
             step += move
-            # Nearly dependent columns leave one at a time, and a step that stopped halfway would take them all back.
-            rounds -= is_whole or not (self._is_thorough and np.count_nonzero(x) < size)
-            if length == 1 and not (exactly or self._is_thorough):  # the outer loop mends the rest as quickly
+            if not (is_cut or exactly or self._is_thorough):  # the outer loop mends the rest as quickly
                 break
-            if is_whole and not self._entering(x, slopes).any():
+            if is_minimum and not self._entering(x, slopes).any():
                 break
-        self._is_unfinished = not rounds
         return self._data.ranks.broadcast(np.where(x == 0, -theta, step))
 
     def resolves(self) -> bool:
@@ -89,29 +97,33 @@ class Proximal(ABC):
     def _entering(self, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         return self.is_free & (x == 0) & (np.abs(slopes) > self.thresholds)
 
-    def _descend_on_support(self, x: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, float, bool]:
-        """Moves x and its slopes. Gives the move, the step's length, and whether no column stopped at 0."""
+    def _descend_on_support(self, x: np.ndarray, slopes: np.ndarray) -> _Move:
+        """Moves x and its slopes."""
         signs = self._signs(x, slopes) * (self.thresholds > 0)
         support = self.is_free & ((signs != 0) | (self.thresholds == 0))
         downhill = (slopes + self.thresholds * signs) * support
         step = self._solve(support, downhill)
         crossings = np.where(signs * (x + step) < 0, -x / step, math.inf)
-        first = crossings[crossings > 0].min(initial=1)
-        for length in [*(length for length in LENGTHS if length > first), first]:
-            move = np.where(crossings <= length, -x, length * step)
-            change = self._times(move)
-            if dot(downhill + change / 2, move) < 0:
+        for move in self._moves(x, step, crossings, support, downhill):
+            taken, change = move.step, self._times(move.step)
+            if dot(downhill + change / 2, taken) < 0:
                 break
-        else:  # columns that were held back at 0 have bent the step, but up to the first crossing it is straight
-            share = np.clip(np.nan_to_num(-np.float64(dot(downhill, move)) / dot(change, move)), 0, 1)
-            move, change = share * move, share * change
-        self._note_step(is_cut=length < 1)
-        x += move
+        else:  # rounding, or columns that were held back at 0, have bent the step
+            share = np.clip(np.nan_to_num(-np.float64(dot(downhill, taken)) / dot(change, taken)), 0, 1)
+            taken, change = share * taken, share * change
+        self._note_step(move.is_cut)
+        x += taken
         slopes += change
-        return move, length, bool(crossings.min() > 1)
+        return move._replace(step=taken)
 
     def _note_step(self, is_cut: bool) -> None:  # noqa: B027
         pass
+
+    @abstractmethod
+    def _moves(
+        self, x: np.ndarray, step: np.ndarray, crossings: np.ndarray, support: np.ndarray, gradient: np.ndarray
+    ) -> Iterator[_Move]:
+        """Those to try in turn, given the lengths at which the Newton step takes each column past 0."""
 
     @abstractmethod
     def _find_support(self, x: np.ndarray, slopes: np.ndarray) -> bool:
@@ -147,8 +159,12 @@ class ProximalByGram(Proximal):
     def newton_step(self, point: Point) -> np.ndarray:
         self.time += ROUND_TIME + SWEEPS * self._sweep_time(point.theta)
         step = super().newton_step(point)
-        if not (self._is_thorough or self.is_crawling) and self.fall(point, step) < CRAWL * point.cost:
-            self.is_crawling = self._data.ranks.from_first(lambda: self._is_unfinished)
+        move = step[self._free] * self._scale
+        damped, fall = self._data.ranks.from_first(
+            lambda: (self._system.damping * dot(move, move), abs(self.fall(point, step)))
+        )
+        self.is_crawling |= not self._is_thorough and damped > CRAWL * fall
+        self.is_lost = self._is_thorough and damped > LOST * fall
         return step
 
     def _sweep_time(self, x: np.ndarray) -> float:
@@ -180,6 +196,18 @@ class ProximalByGram(Proximal):
         solved = self._system.solve(support[free], gradient[free] / self._scale, may_border=not self._is_thorough)
         step[free] = -solved / self._scale
         return step
+
+    def _moves(
+        self, x: np.ndarray, step: np.ndarray, crossings: np.ndarray, support: np.ndarray, gradient: np.ndarray
+    ) -> Iterator[_Move]:
+        yield (clipped := _clipped(x, step, crossings, 1))
+        if not clipped.is_minimum:
+            # Among correlated columns a shorter step would stop one at 0, and the next sweep would free it again.
+            move, free, scale = np.zeros_like(x), self._free, self._scale
+            bounded = (x * (self.thresholds > 0))[free] * scale
+            found = self._system.descend_to_face(support[free], bounded, gradient[free] / scale)
+            move[free] = np.where((found == -bounded) & (bounded != 0), -x[free], found / scale)
+            yield _Move(move, is_cut=False, is_minimum=True)
 
     def _times(self, vector: np.ndarray) -> np.ndarray:
         product = np.zeros_like(vector)
@@ -215,6 +243,12 @@ class ProximalByRows(Proximal):
             if iterate.remaining <= SOLVED * first.remaining:
                 break
         return iterate.step
+
+    def _moves(
+        self, x: np.ndarray, step: np.ndarray, crossings: np.ndarray, support: np.ndarray, gradient: np.ndarray
+    ) -> Iterator[_Move]:
+        first = crossings[crossings > 0].min(initial=1)
+        return (_clipped(x, step, crossings, length) for length in [*(each for each in LENGTHS if each > first), first])
 
     def _times(self, vector: np.ndarray) -> np.ndarray:
         return self._penalty.add_gradient(vector, self.hessian.times(vector))

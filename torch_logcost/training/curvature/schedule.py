@@ -180,12 +180,14 @@ class Curvature:
 class LassoCurvature(Curvature):
     """Keeps the model of J on a working set of columns."""
 
-    def __init__(self, data: Dataset, free: np.ndarray, spent: int = 0) -> None:
+    def __init__(self, data: Dataset, free: np.ndarray, before: "LassoCurvature | None" = None) -> None:
+        """`before` served the last set."""
         super().__init__(data)
         self.free, self._sample_size = free, usual_size(data, len(free))
         self._is_thorough = False
         self._system: Submatrices | None = None
-        self.spent = spent  # passes by conjugate gradients, on this set and those before it
+        self._has_crawled: bool = before is not None and before._has_crawled
+        self._spent: int = before._spent if before else 0  # passes by conjugate gradients, on all sets so far
 
     def of(self, data: Dataset) -> "LassoCurvature":
         return LassoCurvature(data, np.intersect1d(self.free, np.flatnonzero(data.is_variable)))
@@ -205,13 +207,14 @@ class LassoCurvature(Curvature):
         return self.age + self.preconditioner.time / self.pass_time() >= self.matrix_price()
 
     def rebuild(self, theta: np.ndarray, penalty: Penalty, exact: bool = False) -> None:
-        self.spent += self.preconditioner.passes if self.preconditioner else 0
-        worth = (SPARSE_LASSO_PASSES if self.data.X.is_sparse else DENSE_LASSO_PASSES) + self.spent / MATRICES_PER_FIT
+        self._spent += self.preconditioner.passes if self.preconditioner else 0
+        worth = (SPARSE_LASSO_PASSES if self.data.X.is_sparse else DENSE_LASSO_PASSES) + self._spent / MATRICES_PER_FIT
         if len(self.free) > MAX_LASSO_COLUMNS or (self.matrix_price() > worth and self._gram is None and not exact):
             self._install(ProximalByRows(self.whole_hessian(theta), penalty, self.free), theta)
             return
         self._builds += 1
-        if exact or self._builds > QUICK_LASSO_BUILDS or (self.preconditioner and self.preconditioner.is_crawling):
+        self._has_crawled |= bool(self.preconditioner and self.preconditioner.is_crawling)
+        if exact or self._builds > QUICK_LASSO_BUILDS or self._has_crawled:
             self._is_thorough, self._single = True, False
         self._gram = Gram(self.whole_hessian(theta), self.free) if exact else self._sampled_gram(theta)
         self._install(self._model(self._gram, penalty), theta)

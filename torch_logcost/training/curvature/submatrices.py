@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.products import dot, times
 from ..penalties import Penalty
 from .factor import Factor
 from .gram import Gram
@@ -23,6 +24,11 @@ class Submatrices:
         self._last: _Cholesky | _Bordered | None = None
         self._factor: _Cholesky | None = None
 
+    @property
+    def damping(self) -> float:
+        """That the last factor needed."""
+        return self._factor.damping if self._factor else 0.0
+
     def serves(self, penalty: Penalty) -> bool:
         return np.array_equal(penalty.ridge, self._ridge)
 
@@ -35,6 +41,30 @@ class Submatrices:
             self._last = (self._bordered(support) if may_border else None) or self._factored(support)
         size = np.abs(right).max(initial=0) or 1.0  # lengths near 1 keep float32 from underflow
         return self._last.solve((right / size).astype(self.matrix.numpy().dtype)).astype(float) * size
+
+    def descend_to_face(self, support: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """The move that follows the Newton step, holds each x that reaches 0, and goes on without it, to a minimum.
+
+        An x that is 0 now has no bound. This is Lawson and Hanson's inner loop (1974), on one factor: in whitened
+        coordinates, to hold a column is to project its edge out of the step.
+        """
+        factor, size = self._factored(support), np.abs(gradient).max(initial=0) or 1.0
+        dtype, count = self.matrix.numpy().dtype, len(factor.places)
+        rest = factor.whiten((gradient[None, factor.places] / -size).astype(dtype)).numpy()[0].astype(float)
+        move, is_held, basis = np.zeros_like(x), np.zeros_like(support), np.empty((count, count))
+        for held in range(count):
+            step = factor.unwhiten(torch.from_numpy(rest[None].astype(dtype))).astype(float) * size * ~is_held
+            crossings = np.where(np.sign(x) * step < 0, np.maximum((x + move) / -step, 0), np.inf)
+            if not crossings[first := int(crossings.argmin())] < 1:
+                return move + step
+            move += crossings[first] * step
+            move[first], is_held[first] = -x[first], True
+            edge = factor.edges([first]).numpy()[0].astype(float)
+            for _ in range(2 if held else 0):  # Gram-Schmidt needs a second round
+                edge -= times(basis[:held].T, times(basis[:held], edge))
+            basis[held] = edge / np.sqrt(dot(edge, edge))
+            rest = (rest - dot(rest, basis[held]) * basis[held]) * (1 - crossings[first])
+        return move
 
     def resolves(self) -> bool:
         """Whether the last support has no direction that the damping drowns."""
@@ -63,7 +93,8 @@ class _Cholesky:
     def __init__(self, matrix: Tensor, support: np.ndarray) -> None:
         self.matrix, self.support, self.places = matrix, support, np.flatnonzero(support)
         chosen = torch.from_numpy(self.places)
-        self.lower = _damped_cholesky(matrix.index_select(0, chosen).gather(1, chosen.expand(len(chosen), -1)))
+        part = matrix.index_select(0, chosen).gather(1, chosen.expand(len(chosen), -1))
+        self.lower, self.damping = _damped_cholesky(part)
         self._edges: dict[int, np.ndarray] = {}
 
     def solve(self, right: np.ndarray) -> np.ndarray:
@@ -112,11 +143,11 @@ class _Bordered:
         return solution * self.support
 
 
-def _damped_cholesky(matrix: Tensor) -> Tensor:
+def _damped_cholesky(matrix: Tensor) -> tuple[Tensor, float]:
     damping = DAMPING[matrix.dtype]
     while True:
         matrix.diagonal().add_(damping)
         lower, failed = torch.linalg.cholesky_ex(matrix)
         if not failed or damping > 1:
-            return lower
+            return lower, damping
         damping *= 30

@@ -18,6 +18,8 @@ class ProximalNewton(Lbfgs):
         self._signs = np.empty(0)
 
     def step(self, state: State) -> Point | None:
+        if self.curvature.preconditioner.is_lost and not state.is_careful:
+            return None  # each step would gain next to nothing, and careful ones have a limit
         start, direction = state.point, self._direction(state.point, state.newton_step)
         found: dict[int, Point] = {}
 
