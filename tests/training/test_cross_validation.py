@@ -6,6 +6,8 @@ import scipy.sparse
 from reference import base_data, correlated, dataset, labels
 
 from torch_logcost import fit
+from torch_logcost.training import cross_validation
+from torch_logcost.training.cross_validation import _Fold
 from torch_logcost.training.folds import held_out_rows
 
 
@@ -96,3 +98,48 @@ def test_a_search_that_max_iter_cuts_short_chooses_nothing(max_iter):
     X = random.standard_normal((200, 400))
     with pytest.raises(ValueError, match=r"no minimum at l1 = .*raise max_iter"):
         fit(X, random.logistic(size=200) < X[:, :3] @ [3, -3, 3], l1="cv", max_iter=max_iter)
+
+
+def hidden_effect(kind):
+    """No column alone says anything of y."""
+    random = np.random.default_rng(3)
+    a, b = random.standard_normal((2, 600))
+    if kind == "before and after":
+        return np.column_stack([a, a + 0.02 * b, random.standard_normal((600, 30))]), labels(2 * b, random)
+    if kind == "times":
+        return 1.7e9 + np.column_stack([1e7 * a, 1e7 * a + 300 * b]), labels(2 * b, random)
+    return (2005 + 8 * a[:, None]) ** [1, 2], labels(2 * a**2 - 2, random)
+
+
+@pytest.mark.parametrize("name", ["l1", "l2"])
+@pytest.mark.parametrize("kind", ["before and after", "times", "years"])
+def test_an_effect_in_the_difference_of_correlated_columns_is_found(name, kind):
+    (X, y), folds = hidden_effect(kind), np.arange(600) % 3
+    curve = fit(X, y, standardize=True, folds=folds, **{name: "cv"}).validation
+    unpenalised = held_out_costs(X, y, folds, np.ones(600)).mean()
+    assert curve.costs.min() <= 1.0001 * unpenalised < 0.6
+    near = np.abs(np.log10(curve.penalties / curve.best)) < (0.15 if name == "l1" else 0.3)
+    assert near.sum() == 3 or curve.best == curve.penalties[-1]
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    """The penalties at which any fold is fitted."""
+    found, costs = [], _Fold.held_out_costs
+    monkeypatch.setattr(_Fold, "held_out_costs", lambda *given: found.append(given[1] + given[2]) or costs(*given))
+    return found
+
+
+def test_a_small_column_does_not_prolong_a_search_that_has_overfitted(tried):
+    random = np.random.default_rng(0)
+    X = random.standard_normal((100, 300)) * np.append(np.ones(299), 1e-9)
+    assert fit(X, labels(X[:, :20].sum(1), random), l2="cv").l2 < 1e3 * min(tried)
+
+
+def test_large_data_gives_up_on_a_rising_curve_but_not_on_a_column(tried, monkeypatch):
+    monkeypatch.setattr(cross_validation, "LARGE", 10)
+    random = np.random.default_rng(0)
+    X, y = random.standard_normal((400, 41)), random.random(400) < 0.5
+    fit(X, y, l2="cv")
+    assert 1e-5 < min(tried) < 1 / 400
+    assert fit(X * np.append(1e-5, np.ones(40)), labels(3 * X[:, 0], random), l2="cv").validation.costs.min() < 0.55

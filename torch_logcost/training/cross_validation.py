@@ -16,12 +16,20 @@ from .result import Validation
 from .solver import Status
 
 STEPS_PER_DECADE = {"l1": 10, "l2": 4}
-MAX_DECADES = 16  # past where every column has room
-MODEST_EFFECT = 0.3  # on the logit, of one standard deviation
+MAX_DECADES = 16  # of one walk
 PATIENCE = 3  # penalties past the best, before the curve may count as turned or as flat
 LONG_PAST = 1.4  # decades
 FLAT = 1e-6  # a change in the held-out cost, as a share of it, that is not worth going on for
 FOLD_TOL = 1e-8  # a held-out cost is then right to about 1e-6
+
+# The search for a second valley.
+STRIDE = {"l1": 5, "l2": 4}  # rungs, which make room for an effect on a scale √10 times smaller
+LEAST_SCALE = 3e-6  # beside the smallest column's; a duration of minutes, as two times within a year, has 1e-5
+# With this many rows and columns a weak penalty takes seconds, so the held-out cost may rise only so far.
+LARGE, LARGE_HOPE = 1000, 1.03
+OVERFITTED = 0.5  # a training cost this far under the best held-out one leaves nothing to learn
+LEVEL = 3e-3  # a stride that takes less off the training cost is followed by a double one
+NOTICED = 1e-4  # the share of the held-out cost that a stride must gain
 
 
 def cross_validate(problem: Problem, folds: Any, l1: Any, l2: Any) -> Validation:
@@ -56,6 +64,10 @@ class _Fold:
             found.append(np.where(is_solved, self._test.many_costs(Y, thetas, differentiate=False)[0], np.nan))
         return np.concatenate(found)
 
+    def training_cost(self, labels: np.ndarray) -> float:
+        """J at the last fits of these labels."""
+        return float(np.array([path.point(Penalty()).cost for path in self.paths])[labels].mean())
+
 
 class _Search:
     def __init__(self, problem: Problem, folds: Any, name: str, other: float) -> None:
@@ -69,16 +81,23 @@ class _Search:
         if not self._counted.any():
             raise ValueError("without one of the folds, y has only one class; cross-validation needs both in the rest")
         self._forgets = not keeps_matrices(problem.data, len(held_out) * problem.label_count)
-        self._costs: dict[float, np.ndarray] = {}  # each fold's, for each penalty
+        self._start = max(map(self._strongest, self._folds))
+        self._costs: dict[int, np.ndarray] = {}  # each fold's, for each rung: the steps down from the start
 
     def run(self) -> Validation:
-        start = max(map(self._strongest, self._folds))
-        self._walk(start, -1)
-        if self._name == "l2" and self._best() == start:
-            self._walk(start, +1)
-        penalties = sorted(self._costs, reverse=True)
-        means, errors = zip(*(self._mean_and_error(self._costs[each]) for each in penalties), strict=True)
-        return Validation(self._name, np.array(penalties), np.array(means), np.array(errors))
+        self._walk(0, +1)
+        if self._scout():
+            valley = self._best()
+            self._walk(valley, -1)
+            self._walk(valley, +1)
+        if self._name == "l2" and self._best() == 0:
+            self._walk(0, -1)
+        rungs = sorted(self._costs)
+        means, errors = zip(*(self._mean_and_error(self._costs[rung]) for rung in rungs), strict=True)
+        return Validation(self._name, np.array(list(map(self._penalty, rungs))), np.array(means), np.array(errors))
+
+    def _penalty(self, rung: int) -> float:
+        return self._start * 10 ** (-rung / STEPS_PER_DECADE[self._name])
 
     def _strongest(self, fold: _Fold) -> float:
         """For l1, the least that keeps all weights at 0. For l2, one that at least halves each."""
@@ -87,72 +106,79 @@ class _Search:
             return max(path.strongest_l1(penalty) for path in fold.paths) or 1.0
         return float((fold.shared.data.variance / penalty.ridge).sum()) / 4 or 1.0
 
-    def _reach(self) -> float:
-        """A penalty that leaves even the column of the smallest scale room for a modest effect."""
+    def _room_for(self, share: float) -> float:
+        """A penalty that lets in an effect whose scale is this share of the smallest column's."""
         data, penalty = self._folds[0].shared.data, self._folds[0].shared.penalty(1, 1)
         sizes = np.maximum(data.layout.weights(data.typical_size), np.sqrt(data.variance)) / penalty.lasso
-        size = max(float(sizes[data.variance > 0].min(initial=math.inf)), 1e-140)
-        return size / math.sqrt(data.rows) if self._name == "l1" else (size / MODEST_EFFECT) ** 2 / data.rows
+        size = max(share * float(sizes[data.variance > 0].min(initial=1e140)), 1e-140)
+        return size if self._name == "l1" else size**2
 
-    def _walk(self, start: float, way: int) -> None:
-        per_decade = STEPS_PER_DECADE[self._name]
-        walked: list[float] = []
-        reach = min(start, self._reach()) if way < 0 else math.inf
-        for step in range(int((MAX_DECADES + max(math.log10(start) - math.log10(reach), 0)) * per_decade)):
-            penalty = start * 10 ** (way * step / per_decade)
-            if penalty not in self._costs and not self._try(penalty):
+    def _walk(self, first: int, way: int) -> None:
+        """Rung by rung, until the curve has turned or is flat."""
+        walked: list[int] = []
+        for rung in range(first, first + way * MAX_DECADES * STEPS_PER_DECADE[self._name], way):
+            if rung not in self._costs and not self._try(rung):
                 return
-            walked.append(penalty)
-            if penalty <= reach and self._has_ended(walked) and (way > 0 or not self._has_signal_left()):
+            walked.append(rung)
+            if self._has_ended(walked):
                 return
 
-    def _pair(self, penalty: float) -> tuple[float, float]:
-        return (penalty, self._other) if self._name == "l1" else (self._other, penalty)
+    def _scout(self) -> bool:
+        """Strides on past the walk's end with one fold, and says whether the curve has a lower valley there.
 
-    def _try(self, penalty: float) -> bool:
-        """False if some fit found no minimum, as may be where the penalty is next to nothing."""
+        An effect on a small scale, in a column or in the difference of correlated ones, needs a far weaker penalty.
+        """
+        fold, data, end = self._folds[0], self._problem.data, max(self._costs)
+        rung, held_out, training, is_level = end, self._costs[end][0], fold.training_cost(self._counted), False
+        weakest, is_large = self._room_for(LEAST_SCALE), min(data.rows, int(data.is_variable.sum())) > LARGE
+        dear = self._room_for(data.rows**-0.5) if is_large else 0.0  # from here on, each column has had its chance
+        while self._penalty(rung) > weakest:
+            best, hope = self._best(), LARGE_HOPE if self._penalty(rung) < dear else math.inf
+            if not (training > OVERFITTED * self._mean(best) and held_out < hope * self._costs[best][0]):
+                break
+            rung += STRIDE[self._name] * (1 + is_level)
+            before, (held_out,) = held_out, self._held_out_costs(rung, [fold])
+            if held_out < (1 - NOTICED) * before:
+                costs = np.append(held_out, self._held_out_costs(rung, self._folds[1:]))
+                if self._shares @ costs < (1 - NOTICED) * self._mean(best):
+                    self._costs[rung] = costs
+            before, training = training, fold.training_cost(self._counted)
+            is_level = training > (1 - LEVEL) * before
+        return self._best() > end
+
+    def _held_out_costs(self, rung: int, folds: list[_Fold]) -> np.ndarray:
+        penalty = self._penalty(rung)
+        pair = (penalty, self._other) if self._name == "l1" else (self._other, penalty)
         self._problem.announce(f"Cross-validating {self._name} = {penalty:.3g}")
-        costs = np.array([fold.held_out_costs(*self._pair(penalty), self._forgets) for fold in self._folds])
-        costs = costs[:, self._counted].mean(1)
-        if np.isfinite(costs).all():
-            self._costs[penalty] = costs
-        elif not self._costs or (any(fold.is_cut_short for fold in self._folds) and self._is_best_next_to(penalty)):
-            raise ValueError(f"cross-validation found no minimum at {self._name} = {penalty:g}; raise max_iter")
-        return penalty in self._costs
+        return np.array([fold.held_out_costs(*pair, self._forgets) for fold in folds])[:, self._counted].mean(1)
+
+    def _try(self, rung: int) -> bool:
+        """False if some fit found no minimum, as may be where the penalty is next to nothing."""
+        if np.isfinite(costs := self._held_out_costs(rung, self._folds)).all():
+            self._costs[rung] = costs
+        elif not self._costs or (any(fold.is_cut_short for fold in self._folds) and abs(self._best() - rung) == 1):
+            # The curve has not turned, so a choice would be no minimum of it.
+            raise ValueError(
+                f"cross-validation found no minimum at {self._name} = {self._penalty(rung):g}; raise max_iter"
+            )
+        return rung in self._costs
+
+    def _mean(self, rung: int) -> float:
+        return float(self._shares @ self._costs[rung])
 
     def _mean_and_error(self, costs: np.ndarray) -> tuple[float, float]:
         mean = float(self._shares @ costs)
         return mean, math.sqrt(self._shares @ (costs - mean) ** 2 / (len(costs) - 1))
 
-    def _best(self) -> float:
-        return min(self._costs, key=lambda penalty: self._shares @ self._costs[penalty])
+    def _best(self) -> int:
+        return min(self._costs, key=self._mean)
 
-    def _is_best_next_to(self, penalty: float) -> bool:
-        """Then the curve has not turned, and a choice would be no minimum of it."""
-        return self._best() == min(self._costs, key=lambda each: abs(math.log(each / penalty)))
-
-    def _has_ended(self, walked: list[float]) -> bool:
+    def _has_ended(self, walked: list[int]) -> bool:
         """Whether the last few costs are flat, or above the best: by their paired standard error, or for long."""
         if len(walked) <= PATIENCE:
             return False
-        best, recent = self._best(), np.array([self._costs[penalty] for penalty in walked[-PATIENCE:]])
+        best, recent = self._best(), np.array([self._costs[rung] for rung in walked[-PATIENCE:]])
         means = recent @ self._shares
         rises = (self._mean_and_error(each - self._costs[best]) for each in recent)
-        is_long_past = abs(math.log10(walked[-1] / best)) >= LONG_PAST
+        is_long_past = abs(walked[-1] - best) >= LONG_PAST * STEPS_PER_DECADE[self._name]
         return np.ptp(means) <= FLAT * means[0] or is_long_past or all(rise > error for rise, error in rises)
-
-    def _has_signal_left(self) -> bool:
-        """Whether some column's gradient is still far beyond chance, as where its small scale has kept it out."""
-        fold = self._folds[0]
-        data = fold.shared.data
-        chance = math.sqrt(2 * math.log(data.layout.size * len(fold.paths))) + 2
-        for path in fold.paths:
-            point = path.point(Penalty())
-            share = path.data.response.positive_share
-            noise = np.sqrt(data.variance * share * (1 - share) / data.rows)
-            if (
-                not path.has_one_class
-                and (np.abs(data.layout.weights(point.gradient)) > chance * noise)[noise > 0].any()
-            ):
-                return True
-        return False
