@@ -291,6 +291,11 @@ def test_the_first_run_shows_j_falling_and_odds_ratios_that_mean_something(comma
     assert "--lr" in shown.splitlines()[-1] and "--plot" in shown.splitlines()[-1]
 
 
+@pytest.mark.parametrize(("lr", "way"), [(1e-5, "larger,"), (1e-3, "smaller,")])
+def test_the_next_learning_rate_to_try_follows_from_the_last(command, lr, way):
+    assert way in command("train", "--lr", lr, "--max-iter", 50, code=3).out.splitlines()[-1]
+
+
 def test_the_rise_of_an_odds_ratio_in_long_paired_data(command):
     rows = "".join(f"{500 * (i % 2)},{i % 2 * 10 + i % 3},{int(i % 7 < 2 + i % 2)}\n" for i in range(30_000))
     shown = command("train", write("dose,score,y\n" + rows), "--firth").out

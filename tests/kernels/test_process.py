@@ -82,9 +82,10 @@ print(bce_cost(z, 0).item(), logistic_cost(z[:, None], z > 0, z.new_ones(1)).ite
 
 
 @pytest.mark.slow
-def test_a_damaged_cache_is_compiled_again(tmp_path):
-    def cost():
-        return float(run_python("-W", "error", "-c", ONE_COST, env=os.environ | {"NUMBA_CACHE_DIR": tmp_path}).stdout)
+def test_a_damaged_or_unoptimised_cache_is_compiled_again(tmp_path):
+    def cost(**settings):
+        env = os.environ | {"NUMBA_CACHE_DIR": tmp_path} | settings
+        return float(run_python("-W", "error", "-c", ONE_COST, env=env).stdout)
 
     expected = cost()
     (file,) = tmp_path.rglob("*.nbc")
@@ -93,6 +94,10 @@ def test_a_damaged_cache_is_compiled_again(tmp_path):
     for damaged in (content[:500], content[:2000] + bytes(2000) + content[4000:]):
         file.write_bytes(damaged)
         assert cost() == expected and file.read_bytes() != damaged
+    file.unlink()
+    cost(NUMBA_OPT="0")
+    unoptimised = file.read_bytes()
+    assert cost() == expected and file.read_bytes() != unoptimised
 
 
 def test_only_the_finished_kernel_is_assembled_and_numba_still_serves_the_user(tmp_path):

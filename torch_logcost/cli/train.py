@@ -111,16 +111,18 @@ def _fit_and_report(data: Training, options: Namespace) -> int:
         draw(options.plot, report, least, logits, held if held.any() else ~held, _lasso_path(data, result, shared))
     if options.file is None and not options.json:
         print("Data: Wisconsin Diagnostic Breast Cancer (UCI, CC BY 4.0).")
-        shown += f"\n\n{_suggestion(options)}"
+        shown += f"\n\n{_suggestion(options, result.status)}"
     print(shown, flush=True)
     return 0 if converged else NOT_CONVERGED
 
 
-def _suggestion(options: Namespace) -> str:
+def _suggestion(options: Namespace, status: str) -> str:
     """For someone who is trying the built-in data."""
     if options.lr is None:
         return "Next, try --lr 1e-5 for the textbook fixed-step descent, or --plot descent.png to see J fall."
-    return "Next, try an --lr ten times larger or smaller, or --plot descent.png to see J fall."
+    if status == "diverged":
+        return "Next, try an --lr ten times smaller, or --plot descent.png to see J rise."
+    return "Next, try an --lr ten times larger, or --plot descent.png to see J fall."
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from ...._files import replacing
 
 _PACKAGE = Path(__file__).parents[3]
 _SOURCES = [_PACKAGE / "formula.py", *sorted((_PACKAGE / "kernels").rglob("*.py"))]
-_VERSIONS = f"{sys.version} {numba.__version__} {llvmlite.__version__}".encode()
+_VERSIONS = f"{sys.version} {numba.__version__} {llvmlite.__version__} {numba.config.OPT!r}".encode()
 _STAMP = hashlib.sha256(b"".join([_VERSIONS, *(path.read_bytes() for path in _SOURCES)])).digest()
 
 
