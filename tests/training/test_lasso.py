@@ -152,6 +152,7 @@ def test_many_nearly_dependent_columns_can_leave_the_support():
     X, y = X + 1000, X @ random.standard_normal(400) > 0
     result = fit(X, y, l1=1e-4, bias=False, max_iter=150)
     assert_optimal(result, X, y, tolerance=1e-5)
+    assert fit(X, y, l1=1e-2, bias=False).iterations <= 26  # twice as many if the matrix stays in float32 too long
 
 
 @pytest.mark.parametrize(("noise", "most"), [(1e-2, 60), (1e-4, 250)])
